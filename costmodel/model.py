@@ -1,0 +1,106 @@
+"""The cost model: for each operator and GPU, gradient-boosted trees that rank the configs of any workload."""
+
+from __future__ import annotations
+
+import gzip
+import json
+import zlib
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xgboost
+
+from costmodel.dataset import Group, stack
+from costmodel.features import Table, to_matrix
+from space.device import Device
+from space.errors import InputError
+from space.files import MAX_FILE_BYTES, check_format, write_atomically
+from space.schedule import device_from_json
+
+FORMAT = 1
+# One thread: more of them fight a busy compile pool, and lose tenfold.
+_TREES = {"tree_method": "hist", "max_bin": 64, "nthread": 1, "verbosity": 0, "colsample_bynode": 0.4}
+_SPEED = _TREES | {"objective": "reg:squarederror", "max_depth": 7, "eta": 0.1, "subsample": 0.8, "min_child_weight": 1}
+_HAZARD = _TREES | {"objective": "binary:logistic", "max_depth": 5, "eta": 0.3}
+
+
+@dataclass(frozen=True)
+class Source:
+    """What one GPU's runs of an operator teach."""
+
+    device: Device
+    columns: tuple[str, ...]
+    speed: xgboost.Booster  # predicts the workload's best time over a config's
+    hazard: xgboost.Booster | None  # predicts a failure or a slow compile, if there were any
+    rows: int
+    workloads: int
+    fingerprint: str = ""  # of what it was trained from
+
+    def predict(self, table: Table) -> tuple[np.ndarray, np.ndarray]:
+        """Each config's relative speed, and its hazard."""
+        matrix = to_matrix(table, self.columns)
+        speed = self.speed.inplace_predict(matrix)
+        return speed, self.hazard.inplace_predict(matrix) if self.hazard else np.zeros_like(speed)
+
+    def importances(self) -> dict[str, float]:
+        """Each column's share of the trees' gain, largest first."""
+        gains: dict[str, Any] = self.speed.get_score(importance_type="total_gain")
+        total = sum(gains.values())
+        return {self.columns[int(key[1:])]: gains[key] / total for key in sorted(gains, key=lambda k: -gains[k])}
+
+    def save(self, path: Path) -> None:
+        document = {
+            "format": FORMAT,
+            "fingerprint": self.fingerprint,
+            "device": asdict(self.device),
+            "rows": self.rows,
+            "workloads": self.workloads,
+            "columns": self.columns,
+            "speed": self.speed.save_raw("json").decode(),
+            "hazard": self.hazard and self.hazard.save_raw("json").decode(),
+        }
+        write_atomically(path, gzip.compress(json.dumps(document).encode(), mtime=0))
+
+    @classmethod
+    def load(cls, path: Path) -> Source:
+        try:
+            with gzip.open(path) as file:
+                document = json.loads(file.read(MAX_FILE_BYTES))
+            check_format(document, FORMAT, path)
+            return cls(
+                device_from_json(document["device"]),
+                tuple(document["columns"]),
+                _booster(document["speed"]),
+                document["hazard"] and _booster(document["hazard"]),
+                document["rows"],
+                document["workloads"],
+                document["fingerprint"],
+            )
+        except InputError:
+            raise
+        except (OSError, EOFError, zlib.error, ValueError, LookupError, TypeError, AttributeError) as error:
+            raise InputError(f"{path} is not a readable model ({type(error).__name__}).") from None
+
+
+def fit(device: Device, groups: Sequence[Group], seed: int = 0, threads: int = 1, fingerprint: str = "") -> Source:
+    columns = tuple(sorted({name for group in groups for name in group.table}))
+    speed, hazard, weight = (np.concatenate([getattr(g, name) for g in groups]) for name in ("speed", "hazard", "weight"))
+    # A search only cares about the order near the top, so fast configs weigh more.
+    data = xgboost.QuantileDMatrix(
+        stack(groups, columns), speed, weight=weight * (0.2 + speed**2), max_bin=64, nthread=threads
+    )
+    chosen = {"seed": seed, "nthread": threads}
+    speed_trees = xgboost.train(_SPEED | chosen, data, 150)
+    hazard_trees = None
+    if hazard.any():
+        data.set_info(label=hazard, weight=weight)
+        hazard_trees = xgboost.train(_HAZARD | chosen | {"base_score": float(np.clip(hazard.mean(), 0.01, 0.5))}, data, 25)
+    workloads = len({group.workload for group in groups})
+    return Source(device, columns, speed_trees, hazard_trees, len(speed), workloads, fingerprint)
+
+
+def _booster(text: str) -> xgboost.Booster:
+    return xgboost.Booster({"nthread": 1, "verbosity": 0}, model_file=bytearray(text.encode()))

@@ -1,0 +1,195 @@
+"""embedding_bag as a stand-in for torch.nn.functional's. space.protocol.Frontend says what each function is for."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from space.knobs import Value
+from tiletune.kernels.embedding_bag.layout import BagCall
+
+TORCH = torch.nn.functional.embedding_bag
+CALL = BagCall
+SCHEMA = (
+    "(Tensor weight, Tensor indices, Tensor? offsets, Tensor? per_sample_weights, str mode,"
+    " bool include_last_offset, int? padding_idx, bool scale_grad_by_freq, bool sparse) -> Tensor"
+)
+
+_TABLE_TYPES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
+_INDEX_TYPES = {torch.int64: "i64", torch.int32: "i32"}
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_MODES = ("sum", "mean", "max")
+
+
+def bind(
+    input: Tensor,
+    weight: Tensor,
+    offsets: Tensor | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2,
+    scale_grad_by_freq: bool = False,
+    mode: str = "mean",
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> BagCall | str:
+    for tensor in (input, weight, offsets, per_sample_weights):
+        if tensor is not None and (
+            type(tensor) not in _PLAIN_TYPES or tensor.is_nested or tensor.layout is not torch.strided
+        ):
+            return "an argument is not a plain, dense tensor"
+    if max_norm is not None:
+        return "max_norm changes the table in place"
+    if weight.ndim != 2 or input.ndim != (2 if offsets is None else 1) or mode not in _MODES:
+        return "the arguments are not a 2-D table, a mode, and 1-D indices with offsets or 2-D ones without"
+    if mode == "max" and (scale_grad_by_freq or sparse or (weight.requires_grad and torch.is_grad_enabled())):
+        return "the gradient of mode='max' needs PyTorch's forward"
+    if padding_idx is not None:
+        if type(padding_idx) is not int or not -weight.shape[0] <= padding_idx < weight.shape[0]:
+            return "padding_idx is not a row of the table"
+        padding_idx %= weight.shape[0]
+    return BagCall(
+        weight,
+        input.contiguous(),
+        None if offsets is None else offsets.contiguous(),
+        None if per_sample_weights is None else per_sample_weights.contiguous(),
+        mode,
+        offsets is not None and bool(include_last_offset),
+        padding_idx,
+        bool(scale_grad_by_freq),
+        bool(sparse),
+    )
+
+
+def signature(call: BagCall) -> tuple:
+    weight, indices, offsets, scales = call[:4]
+    if offsets is None:
+        bags: Any = indices.shape
+    else:  # the number of indices counts only through the mean length, so ragged batches share a plan
+        bags = offsets.shape, _mean_length(call), offsets.dtype, offsets.device, offsets.data_ptr() & 15
+    if scales is not None:
+        scales = scales.shape == indices.shape, scales.dtype, scales.device, scales.data_ptr() & 15
+    return (
+        weight.shape, weight.stride(), weight.dtype, weight.device, weight.data_ptr() & 15,
+        indices.dtype, indices.device, indices.data_ptr() & 15, bags, scales, call[4:7],
+    )  # fmt: skip
+
+
+def refusal(call: BagCall) -> str | None:
+    weight, indices, offsets, scales = call[:4]
+    if weight.dtype not in _TABLE_TYPES:
+        return f"the table's type is {weight.dtype}"
+    if any(tensor is not None and tensor.dtype not in _INDEX_TYPES for tensor in (indices, offsets)):
+        return "indices and offsets are not int32 or int64"
+    if any(tensor is not None and tensor.device != weight.device for tensor in call[:4]):
+        return "the tensors are on different devices"
+    if scales is not None and (call.mode, scales.dtype, scales.shape) != ("sum", weight.dtype, indices.shape):
+        return "per_sample_weights need mode='sum', the table's type and the indices' shape"
+    if offsets is not None and offsets.ndim != 1:
+        return "offsets are not 1-D"
+    if not weight.numel() or not _mean_length(call):
+        return "there is nothing to look up"
+    return None
+
+
+def shape(call: BagCall) -> dict[str, Value]:
+    return {
+        "bags": _bags(call),
+        "length": _mean_length(call),
+        "dim": call.weight.shape[1],
+        "rows": call.weight.shape[0],
+        "dtype": _TABLE_TYPES[call.weight.dtype],
+        "index": _INDEX_TYPES[call.indices.dtype],
+        "mode": call.mode,
+        "input": "2d" if call.offsets is None else "offsets",
+        "weighted": call.per_sample_weights is not None,
+        "padding": call.padding_idx is not None,
+    }
+
+
+def traits(call: BagCall) -> dict[str, Value]:
+    """Each trait takes the value that the data is closer to."""
+    indices, offsets = _flattened(call)
+    lengths = _lengths(indices, offsets).float()
+    if call.padding_idx is not None:
+        indices = indices[indices != call.padding_idx]
+    rows = call.weight.shape[0]
+    distinct_if_uniform = -rows * math.expm1(-len(indices) / rows)
+    return {
+        "lengths": "ragged" if lengths.std(correction=0) > 0.4 * lengths.mean() else "fixed",
+        "skew": "zipf" if len(indices.unique()) < 0.75 * distinct_if_uniform else "uniform",
+    }
+
+
+def check(call: BagCall) -> None:
+    indices, offsets = _flattened(call)
+    if call.offsets is not None and (call.offsets[0] != 0 or (_lengths(call.indices, call.offsets) < 0).any()):
+        raise RuntimeError("embedding_bag: offsets must start at 0, rise, and end within the indices")
+    if ((indices < 0) | (indices >= len(call.weight))).any():
+        raise RuntimeError(f"embedding_bag: an index is outside the table of {len(call.weight)} rows")
+
+
+def fallback(call: BagCall) -> Tensor:
+    return TORCH(
+        call.indices, call.weight, call.offsets, None, 2.0, call.scale_grad_by_freq, call.mode, call.sparse,
+        call.per_sample_weights, call.include_last_offset, call.padding_idx,
+    )  # fmt: skip
+
+
+def empty_result(call: BagCall) -> Tensor:
+    return call.weight.new_empty((_bags(call), call.weight.shape[1]))
+
+
+def backward(call: BagCall, grad: Tensor, needed: tuple[bool, ...]) -> dict[str, Tensor]:
+    """PyTorch's backward kernels, given what its forward would have saved for them."""
+    weight, scales, mode = call.weight, call.per_sample_weights, _MODES.index(call.mode)
+    indices, offsets = call.indices.reshape(-1), _starts(call)
+    index_type = torch.promote_types(indices.dtype, offsets.dtype)
+    indices, offsets = indices.to(index_type), offsets.to(index_type)
+    positions = torch.arange(indices.shape[0], dtype=index_type, device=indices.device)
+    # Among offsets[1:], an index's place is its bag's number.
+    bag_of = torch.searchsorted(offsets[1:], positions, right=True, out_int32=index_type == torch.int32)
+    padding = -1 if call.padding_idx is None else call.padding_idx
+    grads = {}
+    if needed[0]:
+        sizes = offsets  # read only by the mean
+        if call.mode == "mean":
+            sizes = torch.zeros_like(offsets).index_add(0, bag_of, (indices != padding).to(index_type))
+        grads["weight"] = torch.ops.aten._embedding_bag_backward(
+            grad, indices, offsets, bag_of, sizes, sizes, weight.shape[0], call.scale_grad_by_freq, mode,
+            call.sparse, None if scales is None else scales.reshape(-1), padding,
+        )  # fmt: skip
+    if needed[3]:
+        grads["per_sample_weights"] = torch.ops.aten._embedding_bag_per_sample_weights_backward(
+            grad.contiguous(), weight, indices, offsets, bag_of, mode, padding
+        ).view(scales.shape)
+    return grads
+
+
+def _bags(call: BagCall) -> int:
+    return call.indices.shape[0] if call.offsets is None else call.offsets.numel() - call.include_last_offset
+
+
+def _mean_length(call: BagCall) -> int:
+    """Rounded, but 0 only if there is nothing to look up."""
+    bags, count = _bags(call), call.indices.numel()
+    return max(1, (count + bags // 2) // bags) if bags > 0 and count else 0
+
+
+def _starts(call: BagCall) -> Tensor:
+    if call.offsets is not None:
+        return call.offsets[: _bags(call)]
+    bags, length = call.indices.shape
+    return torch.arange(bags, dtype=call.indices.dtype, device=call.indices.device) * length
+
+
+def _flattened(call: BagCall) -> tuple[Tensor, Tensor]:
+    return call.indices.reshape(-1), _starts(call)
+
+
+def _lengths(indices: Tensor, offsets: Tensor) -> Tensor:
+    return offsets.diff(append=offsets.new_tensor([len(indices)]))

@@ -1,0 +1,321 @@
+"""embedding_bag: gather rows of a table and reduce each bag of them to one row.
+
+The work is all memory latency, so the aim is many loads in flight on every multiprocessor until the
+end. One loop, `_gather`, does the loading, and the variants differ in who runs it over what:
+
+- bags:   a program takes BAGS whole bags. One launch and no scratch.
+- split:  SPLITS programs take turns over the tiles of one bag. For few, long bags.
+- chunks: a program takes a fixed stretch of the indices, whichever bags it crosses. For uneven bags.
+
+The last two write partial rows, which a second launch merges in a fixed order. No variant uses
+atomics, so the same input gives the same bits.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from space.device import Device
+from space.knobs import Config, next_power_of_two
+from space.plan import Launch, Plan, Spec, cdiv
+from tiletune.kernels.embedding_bag.layout import BagCall, lanes_per_bag, vector_width
+
+# One binary serves all values of these. Widths come in vectors, which tells Triton their alignment.
+_SIZES = ["rows", "bags", "count", "n_offsets", "length", "padding_idx", "vectors", "stride_vectors"]
+
+
+@triton.jit
+def _reduce(x, axis: tl.constexpr, MODE: tl.constexpr):
+    if MODE == "max":
+        return tl.max(x, axis)
+    else:
+        return tl.sum(x, axis)
+
+
+@triton.jit
+def _combine(acc, x, MODE: tl.constexpr):
+    if MODE == "max":
+        return tl.where(x > acc, x, acc)
+    else:
+        return acc + x
+
+
+@triton.jit
+def _bounds(offsets_ptr, bag, bags, count, n_offsets, length):
+    """Where bags start and end in the indices, and whether their offsets are valid. If not, they are empty."""
+    live = bag < bags
+    if offsets_ptr is None:
+        start = bag * length
+        end = start + length
+    else:
+        start = tl.load(offsets_ptr + bag, mask=live, other=0).to(tl.int64)
+        end = tl.load(offsets_ptr + bag + 1, mask=bag + 1 < n_offsets, other=0).to(tl.int64)
+        end = tl.where(bag + 1 < n_offsets, end, count)
+    valid = (start >= 0) & (start <= end) & (end <= count) & ((bag > 0) | (start == 0))
+    return start, tl.where(live & valid, end, start), valid | ~live
+
+
+@triton.jit
+def _gather(
+    weight_ptr, indices_ptr, scales_ptr, pos, end, steps, offs_d, rows, dim, stride_row, stride_col, padding_idx,
+    STEP: tl.constexpr, MODE: tl.constexpr, PADDED: tl.constexpr, STAGES: tl.constexpr, CACHE: tl.constexpr,
+):  # fmt: skip
+    """Reduce the rows named at `pos`, `pos + STEP` and so on, up to `end`.
+
+    `pos` is [UNROLL, R]. Threads lie over R and the columns, so each has UNROLL loads in flight and
+    reduces them without talking to another. Returns [R, BLOCK_D], and where an index was outside the table.
+    """
+    NEUTRAL: tl.constexpr = float("-inf") if MODE == "max" else 0.0
+    acc = tl.full([pos.shape[1], offs_d.shape[0]], NEUTRAL, tl.float32)
+    outside = tl.zeros(pos.shape, tl.int1)
+    if STAGES == 2:
+        ahead = tl.load(indices_ptr + pos, mask=pos < end, other=0)
+    for _ in tl.range(0, steps, num_stages=STAGES if STAGES > 2 else 1):
+        live = pos < end
+        if STAGES == 2:
+            index = ahead.to(tl.int64)
+            ahead = tl.load(indices_ptr + pos + STEP, mask=pos + STEP < end, other=0)
+        else:
+            index = tl.load(indices_ptr + pos, mask=live, other=0).to(tl.int64)
+        inside = index.to(tl.uint64) < rows.to(tl.uint64)
+        outside |= live & ~inside
+        keep = live & inside
+        if PADDED:
+            keep &= index != padding_idx
+        # Loaded in two dimensions: Triton versions disagree on how threads lie over three.
+        row = tl.reshape(tl.where(keep, index, -1), [pos.shape[0] * pos.shape[1]])[:, None]
+        tile = tl.load(
+            weight_ptr + row * stride_row + (offs_d.to(tl.int64) * stride_col)[None, :],
+            mask=(row >= 0) & (offs_d < dim)[None, :],
+            other=NEUTRAL,
+            cache_modifier=CACHE,
+        )
+        tile = tl.reshape(tile, [pos.shape[0], pos.shape[1], offs_d.shape[0]]).to(tl.float32)
+        if scales_ptr is not None:
+            tile *= tl.load(scales_ptr + pos, mask=keep, other=0.0).to(tl.float32)[:, :, None]
+        acc = _combine(acc, _reduce(tile, 0, MODE), MODE)
+        pos += STEP
+    return acc, outside
+
+
+@triton.jit
+def _finish(
+    acc, out_ptr, weight_ptr, indices_ptr, bag, start, end, offs_d, bags, rows, dim, stride_row, stride_col,
+    padding_idx, MODE: tl.constexpr, PADDED: tl.constexpr,
+):  # fmt: skip
+    """Store `acc`, [bags of this program, BLOCK_D], as the mode defines the result."""
+    kept, first = end - start, start
+    if PADDED and MODE != "sum":
+        WIDTH: tl.constexpr = 256 // bag.shape[0]
+        kept, first = tl.zeros_like(start), end
+        for at in range(0, tl.max(end - start), WIDTH):
+            pos = start[:, None] + at + tl.arange(0, WIDTH)[None, :]
+            live = pos < end[:, None]
+            keep = live & (tl.load(indices_ptr + pos, mask=live, other=0) != padding_idx)
+            kept += tl.sum(keep.to(tl.int32), 1)
+            first = tl.minimum(first, tl.min(tl.where(keep, pos, end[:, None]), 1))
+    in_row = (offs_d < dim)[None, :]
+    if MODE == "mean":
+        acc /= tl.maximum(kept, 1).to(tl.float32)[:, None]
+    if MODE == "max":
+        # As in PyTorch, a NaN is the result only if it is in the bag's first row.
+        row = tl.load(indices_ptr + first, mask=kept > 0, other=-1).to(tl.int64)[:, None]
+        head_ptr = weight_ptr + row * stride_row + (offs_d.to(tl.int64) * stride_col)[None, :]
+        head = tl.load(head_ptr, mask=(row >= 0) & (row < rows) & in_row, other=0.0).to(tl.float32)
+        acc = tl.where((head != head) | (row < 0), head, acc)
+    out = out_ptr + bag[:, None] * dim + offs_d[None, :]
+    tl.store(out, acc.to(out_ptr.dtype.element_ty), mask=(bag < bags)[:, None] & in_row)
+
+
+@triton.jit
+def _place(dim, BLOCK_D: tl.constexpr):
+    """This program's number and columns. Programs that share rows are next to each other in the grid."""
+    blocks = tl.cdiv(dim, BLOCK_D).to(tl.int32)
+    program = tl.program_id(0)
+    return (program // blocks).to(tl.int64), (program % blocks) * BLOCK_D + tl.arange(0, BLOCK_D)
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def embedding_bag_whole(
+    out_ptr, weight_ptr, indices_ptr, offsets_ptr, scales_ptr,
+    rows: tl.int64, bags: tl.int64, count: tl.int64, n_offsets: tl.int64, length: tl.int64, padding_idx: tl.int64,
+    vectors, stride_vectors, stride_col,
+    VECTOR: tl.constexpr, MODE: tl.constexpr, PADDED: tl.constexpr, BLOCK_D: tl.constexpr, BAGS: tl.constexpr,
+    LANES: tl.constexpr, UNROLL: tl.constexpr, STAGES: tl.constexpr, CACHE: tl.constexpr,
+):  # fmt: skip
+    dim, stride_row = vectors * VECTOR, stride_vectors.to(tl.int64) * VECTOR
+    program, offs_d = _place(dim, BLOCK_D)
+    TILE: tl.constexpr = UNROLL * LANES
+    offs_r = tl.arange(0, BAGS * LANES)
+    start, end, valid = _bounds(offsets_ptr, program * BAGS + offs_r // LANES, bags, count, n_offsets, length)
+    pos = (start + offs_r % LANES)[None, :] + (tl.arange(0, UNROLL) * LANES)[:, None]
+    acc, outside = _gather(
+        weight_ptr, indices_ptr, scales_ptr, pos, end[None, :], tl.cdiv(tl.max(end - start), TILE), offs_d,
+        rows, dim, stride_row, stride_col, padding_idx, TILE, MODE, PADDED, STAGES, CACHE,
+    )  # fmt: skip
+    bag = program * BAGS + tl.arange(0, BAGS)
+    if MODE == "sum":
+        start, end = bag, bag  # not needed, so not loaded again
+    else:
+        start, end, _ = _bounds(offsets_ptr, bag, bags, count, n_offsets, length)
+    _finish(
+        _reduce(tl.reshape(acc, [BAGS, LANES, BLOCK_D]), 1, MODE), out_ptr, weight_ptr, indices_ptr, bag, start, end,
+        offs_d, bags, rows, dim, stride_row, stride_col, padding_idx, MODE, PADDED,
+    )  # fmt: skip
+    tl.device_assert(~outside & valid[None, :], "embedding_bag: an index is outside the table, or offsets are invalid")
+
+
+@triton.jit
+def _bag_at(offsets_ptr, position, bags, length):
+    """The last bag that starts at or before `position`. Each round narrows the range 128 times."""
+    if offsets_ptr is None:
+        return position // length
+    else:
+        low, span = tl.zeros_like(position), bags.to(tl.int64)
+        while span > 1:
+            span = tl.cdiv(span, 128)
+            probe = low + tl.arange(0, 128) * span
+            start = tl.load(offsets_ptr + probe, mask=probe < bags, other=0)
+            low += span * tl.maximum(tl.sum(((probe < bags) & (start <= position)).to(tl.int32)) - 1, 0)
+        return low
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def embedding_bag_partial(
+    partials_ptr, weight_ptr, indices_ptr, offsets_ptr, scales_ptr,
+    rows: tl.int64, bags: tl.int64, count: tl.int64, n_offsets: tl.int64, length: tl.int64, padding_idx: tl.int64,
+    vectors, stride_vectors, stride_col,
+    VECTOR: tl.constexpr, MODE: tl.constexpr, PADDED: tl.constexpr, BLOCK_D: tl.constexpr, LANES: tl.constexpr,
+    UNROLL: tl.constexpr, STAGES: tl.constexpr, CACHE: tl.constexpr, SPLITS: tl.constexpr, CHUNK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):  # fmt: skip
+    if OVERLAP:
+        gdc_launch_dependents()
+    dim, stride_row = vectors * VECTOR, stride_vectors.to(tl.int64) * VECTOR
+    program, offs_d = _place(dim, BLOCK_D)
+    TILE: tl.constexpr = UNROLL * LANES
+    offs_t = (tl.arange(0, UNROLL) * LANES)[:, None] + tl.arange(0, LANES)[None, :]
+    if CHUNK:
+        # Chunk and bag numbers both rise along the indices, so their sum gives each piece its own slot.
+        at, last = program * CHUNK, tl.minimum(program * CHUNK + CHUNK, count)
+        bag = _bag_at(offsets_ptr, at, bags, length)
+        while (at < last) & (bag < bags):
+            _, end, _ = _bounds(offsets_ptr, bag, bags, count, n_offsets, length)
+            end = tl.minimum(end, last)
+            if at < end:
+                acc, outside = _gather(
+                    weight_ptr, indices_ptr, scales_ptr, at + offs_t, end, tl.cdiv(end - at, TILE), offs_d,
+                    rows, dim, stride_row, stride_col, padding_idx, TILE, MODE, PADDED, STAGES, CACHE,
+                )  # fmt: skip
+                tl.store(partials_ptr + (program + bag) * dim + offs_d, _reduce(acc, 0, MODE), mask=offs_d < dim)
+                tl.device_assert(~outside, "embedding_bag: an index is outside the table")
+                at = end
+            bag += 1
+    else:
+        start, end, _ = _bounds(offsets_ptr, program // SPLITS, bags, count, n_offsets, length)
+        at = start + (program % SPLITS) * TILE
+        if at < end:
+            acc, outside = _gather(
+                weight_ptr, indices_ptr, scales_ptr, at + offs_t, end, tl.cdiv(end - at, TILE * SPLITS), offs_d,
+                rows, dim, stride_row, stride_col, padding_idx, TILE * SPLITS, MODE, PADDED, STAGES, CACHE,
+            )  # fmt: skip
+            tl.store(partials_ptr + program * dim + offs_d, _reduce(acc, 0, MODE), mask=offs_d < dim)
+            tl.device_assert(~outside, "embedding_bag: an index is outside the table")
+
+
+@triton.jit(do_not_specialize=[*_SIZES, "piece", "splits"])
+def embedding_bag_merge(
+    out_ptr, partials_ptr, weight_ptr, indices_ptr, offsets_ptr,
+    rows: tl.int64, bags: tl.int64, count: tl.int64, n_offsets: tl.int64, length: tl.int64, padding_idx: tl.int64,
+    vectors, stride_vectors, stride_col, piece, splits,
+    VECTOR: tl.constexpr, MODE: tl.constexpr, PADDED: tl.constexpr, MERGE_D: tl.constexpr, MERGE_BAGS: tl.constexpr,
+    SLOTS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """`piece` is log2 of a chunk's rows if `splits` is 0, and else of a tile's."""
+    NEUTRAL: tl.constexpr = float("-inf") if MODE == "max" else 0.0
+    dim, stride_row = vectors * VECTOR, stride_vectors.to(tl.int64) * VECTOR
+    program, offs_d = _place(dim, MERGE_D)
+    bag = program * MERGE_BAGS + tl.arange(0, MERGE_BAGS)
+    start, end, valid = _bounds(offsets_ptr, bag, bags, count, n_offsets, length)
+    tl.device_assert(valid, "embedding_bag: offsets must start at 0, rise, and end within the indices")
+    if splits == 0:
+        slot, pieces = bag + (start >> piece), ((end - 1) >> piece) - (start >> piece) + 1
+    else:
+        slot, pieces = bag * splits, tl.minimum(((end - start - 1) >> piece) + 1, splits)
+    pieces = tl.where(end > start, pieces, 0)
+    most = tl.max(pieces)
+    acc = tl.full([MERGE_BAGS, MERGE_D], NEUTRAL, tl.float32)
+    if OVERLAP:
+        gdc_wait()  # all before this line overlaps the launch that writes the partial rows
+    for at in range(0, most, SLOTS):
+        offs_s = (at + tl.arange(0, SLOTS))[:, None]
+        row = tl.reshape(tl.where(offs_s < pieces[None, :], slot[None, :] + offs_s, -1), [SLOTS * MERGE_BAGS])[:, None]
+        tile = tl.load(
+            partials_ptr + row * dim + offs_d[None, :], mask=(row >= 0) & (offs_d < dim)[None, :], other=NEUTRAL
+        )
+        acc = _combine(acc, _reduce(tl.reshape(tile, [SLOTS, MERGE_BAGS, MERGE_D]), 0, MODE), MODE)
+    _finish(
+        acc, out_ptr, weight_ptr, indices_ptr, bag, start, end, offs_d, bags, rows, dim, stride_row, stride_col,
+        padding_idx, MODE, PADDED,
+    )  # fmt: skip
+
+
+def _arguments(call: BagCall, config: Config, device: Device) -> tuple[dict, dict]:
+    """What every launch of a call is given, and the options of the launch that gathers."""
+    weight, indices, offsets = call.weight, call.indices, call.offsets
+    rows, dim = weight.shape
+    if offsets is None:
+        bags, length = indices.shape
+        count, n_offsets = bags * length, 0
+    else:
+        (count,), (n_offsets,), length = indices.shape, offsets.shape, 0
+        bags = n_offsets - int(call.include_last_offset)
+    packed = weight.aligned and weight.stride(1) == 1
+    vector = vector_width(weight.itemsize, dim, weight.stride(0)) if packed else 1
+    args = {
+        "out_ptr": Spec("out", (bags, dim), weight.dtype),
+        "weight_ptr": weight, "indices_ptr": indices, "offsets_ptr": offsets, "scales_ptr": call.per_sample_weights,
+        "rows": rows, "bags": bags, "count": count, "n_offsets": n_offsets, "length": length,
+        "padding_idx": call.padding_idx or 0, "PADDED": call.padding_idx is not None, "MODE": call.mode,
+        "vectors": dim // vector, "stride_vectors": weight.stride(0) // vector, "stride_col": weight.stride(1),
+        "VECTOR": vector, "LANES": lanes_per_bag(config, vector, device.warp_size),
+        "CACHE": ".cg" if config["BYPASS_L1"] else "", "OVERLAP": False, **config,
+    }  # fmt: skip
+    # Without debug, Triton drops device_assert. With it alone, it also checks every addition for overflow.
+    options = {"debug": True, "sanitize_overflow": False}
+    return args, options | {name: config[name] for name in ("num_warps", "maxnreg", "waves_per_eu") if config.get(name)}
+
+
+def plan_bags(call: BagCall, config: Config, device: Device) -> Plan:
+    args, options = _arguments(call, config, device)
+    programs = cdiv(args["bags"], args["BAGS"]) * cdiv(call.weight.shape[1], args["BLOCK_D"])
+    return Plan(args["out_ptr"], (Launch(embedding_bag_whole, (programs,), args, options),))
+
+
+def plan_pieces(call: BagCall, config: Config, device: Device) -> Plan:
+    args, options = _arguments(call, config, device)
+    bags, dim, tile = args["bags"], call.weight.shape[1], args["UNROLL"] * args["LANES"]
+    if config["variant"] == "split":
+        programs = slots = bags * args["SPLITS"]
+        args |= {"CHUNK": 0, "splits": args["SPLITS"], "piece": tile.bit_length() - 1}
+    else:
+        chunk = tile * args["STEPS"]
+        programs = cdiv(args["count"], chunk)
+        slots = programs + bags
+        args |= {"CHUNK": chunk, "SPLITS": 0, "splits": 0, "piece": chunk.bit_length() - 1}
+    partials = Spec("partials", (slots, dim), "float32")
+    merge_d = min(next_power_of_two(dim), 128)
+    merge_bags = max(1, 128 // merge_d)
+    args |= {"partials_ptr": partials, "MERGE_D": merge_d, "MERGE_BAGS": merge_bags, "SLOTS": 16}
+    merge_options = {"debug": True, "sanitize_overflow": False, "num_warps": 1}
+    if args["OVERLAP"]:
+        merge_options["launch_pdl"] = True
+    launches = (
+        Launch(embedding_bag_partial, (programs * cdiv(dim, args["BLOCK_D"]),), args, options),
+        Launch(embedding_bag_merge, (cdiv(bags, merge_bags) * cdiv(dim, merge_d),), args, merge_options),
+    )
+    return Plan(args["out_ptr"], launches, (partials,))
+
+
+def plan(call: BagCall, config: Config, device: Device) -> Plan:
+    return (plan_bags if config["variant"] == "bags" else plan_pieces)(call, config, device)

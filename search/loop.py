@@ -1,0 +1,79 @@
+"""The tuning loop."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Sequence
+
+import optuna
+from optuna.trial import TrialState
+
+from costmodel.runlog import Trial
+from search.runner import Runner
+from search.samplers import Exhausted, SpaceSampler
+from space.knobs import Config, ConfigKey, config_key
+
+
+class Search:
+    """One workload's study. The sampler proposes, the runner measures, and `report` hears of each trial at once."""
+
+    def __init__(self, sampler: SpaceSampler, runner: Runner, report: Callable[[Trial], None] | None = None) -> None:
+        self.sampler, self.runner, self._report = sampler, runner, report
+        self.trials: list[Trial] = []
+        self.exhausted = False
+        self._pending: dict[ConfigKey, optuna.Trial] = {}
+        verbosity = optuna.logging.get_verbosity()
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        self.study = optuna.create_study(sampler=sampler, direction="minimize")
+        optuna.logging.set_verbosity(verbosity)
+
+    def advance(self, trials: float, deadline: float = math.inf, stop_early: bool = False) -> None:
+        """Run up to `trials` more, starting none after `deadline` (by time.monotonic) unless there is no result yet."""
+        goal = len(self.trials) + trials
+        # Trials in flight cannot learn from each other, so a small budget keeps fewer in flight.
+        width = min(self.runner.slots, max(4, trials / 6))
+
+        def wants_more() -> bool:
+            started = len(self.trials) + len(self._pending)
+            late = started > 0 and time.monotonic() > deadline
+            return started < goal and not (late or self.exhausted or (stop_early and self.sampler.is_settled()))
+
+        while True:
+            while len(self._pending) < width and wants_more():
+                self._ask()
+            if not self._pending:
+                return
+            self._tell(self.runner.result())
+
+    def measure(self, configs: Sequence[Config]) -> None:
+        """Run these configs, unless they have been."""
+        for config in configs:
+            if config_key(config) not in self.sampler.taken:
+                self.sampler.enqueue(config)
+                self._ask()
+        self.advance(0)
+
+    def fastest(self, count: int) -> list[Trial]:
+        return sorted((t for t in self.trials if t.time_us is not None), key=lambda t: t.time_us or 0)[:count]
+
+    def _ask(self) -> None:
+        trial = self.study.ask()
+        try:
+            config = trial.relative_params
+        except Exhausted:
+            self.exhausted = True
+            self.study.tell(trial, state=TrialState.PRUNED)
+            return
+        for knob in self.sampler.space.knobs:
+            if knob.name in config:
+                trial.suggest_categorical(knob.name, knob.values)
+        self._pending[config_key(config)] = trial
+        self.runner.submit(config)
+
+    def _tell(self, result: Trial) -> None:
+        self.trials.append(result)
+        if self._report:
+            self._report(result)
+        trial = self._pending.pop(config_key(result.config))
+        self.study.tell(trial, result.time_us, TrialState.FAIL if result.time_us is None else TrialState.COMPLETE)

@@ -1,0 +1,38 @@
+"""The seam between a search and whatever measures its candidates."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from costmodel.runlog import Setup, Trial
+from space.configs import Space
+from space.knobs import Config
+from space.schedule import Rival, Timing
+
+
+@dataclass(frozen=True)
+class Final:
+    """The finalists and the rival, timed side by side."""
+
+    timings: tuple[Timing, ...]  # fastest first, without those that failed
+    rival: Rival | None = None
+    spread: float | None = None
+    host_us: float | None = None
+    failures: tuple[Trial, ...] = ()
+
+
+class Runner(Protocol):
+    """Measures configs of one workload."""
+
+    setup: Setup
+    space: Space  # what it can measure
+    slots: int  # how many trials it can work on at once
+
+    def submit(self, config: Config) -> None: ...
+
+    def result(self) -> Trial:
+        """Wait for any submitted config. A failure is a result, not an exception."""
+
+    def retime(self, finalists: Sequence[Trial]) -> Final: ...

@@ -1,0 +1,190 @@
+"""Spaces: all valid configs of a workload, given by rules or by a list."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import random
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from space.errors import unknown
+from space.knobs import Config, ConfigKey, Knob, Ordered, Value, config_key, show
+
+_LISTABLE = 2_000  # up to this many combinations, listing them is cheaper than drawing and rejecting
+_DRAWS_PER_SAMPLE = 200
+_REPAIR_STEPS = 2_000
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """A rule that valid configs keep. `rule` is what a user reads when a config is refused."""
+
+    rule: str
+    holds: Callable[[Config], bool]
+
+
+class Space:
+    """The combinations of knob values that keep every constraint. Only iterating lists them."""
+
+    def __init__(self, knobs: Iterable[Knob], constraints: Iterable[Constraint] = ()) -> None:
+        self.knobs = tuple(knobs)
+        self.constraints = tuple(constraints)
+
+    def violation(self, config: Config) -> str | None:
+        """Why `config` is not in this space, or None if it is."""
+        if problem := self.misfit(config):
+            return problem
+        for knob in self.knobs:
+            if knob.name not in config and knob.applies(config):
+                return f"{knob.name} has no value"
+        return next((c.rule for c in self.constraints if not c.holds(config)), None)
+
+    def misfit(self, partial: Config) -> str | None:
+        """Why the knobs that `partial` sets cannot be set so, whatever the others are."""
+        knobs = {knob.name: knob for knob in self.knobs}
+        for name, value in partial.items():
+            if name not in knobs:
+                return str(unknown("knob", name, knobs)).rstrip(".")
+            knob = knobs[name]
+            if value not in knob.values:
+                return f"{name} must be one of {', '.join(map(str, knob.values))}, not {value!r}"
+            if knob.when and knob.when[0] in partial and not knob.applies(partial):
+                return f"{name} applies only when {knob.when[0]} is {' or '.join(map(str, knob.when[1]))}"
+        return None
+
+    def __contains__(self, config: Config) -> bool:
+        return self.violation(config) is None
+
+    def __iter__(self) -> Iterator[Config]:
+        for branch in self._branches:
+            for values in itertools.product(*branch.values()):
+                config = dict(zip(branch, values, strict=True))
+                if self._allows(config):
+                    yield config
+
+    @property
+    def bound(self) -> int:
+        """The number of combinations before constraints."""
+        return sum(self._branch_sizes)
+
+    def sample(self, rng: random.Random, count: int) -> list[Config]:
+        """Up to `count` distinct configs, uniformly. Asking for more only extends the list."""
+        return list(itertools.islice(self.shuffled(rng), count))
+
+    def shuffled(self, rng: random.Random) -> Iterator[Config]:
+        """Every config once, in random order."""
+        seen: set[ConfigKey] = set()
+        misses = 0
+        while self.bound > _LISTABLE and misses < _DRAWS_PER_SAMPLE * 500:
+            (branch,) = rng.choices(self._branches, self._branch_sizes)
+            config = {name: rng.choice(values) for name, values in branch.items()}
+            misses += 1
+            if self._allows(config) and (key := config_key(config)) not in seen:
+                seen.add(key)
+                misses = 0
+                yield config
+            elif misses > _DRAWS_PER_SAMPLE and self.bound <= 500 * _LISTABLE:
+                break
+        if self.bound <= 500 * _LISTABLE:
+            rest = [config for config in self if config_key(config) not in seen]
+            rng.shuffle(rest)
+            yield from rest
+
+    def neighbours(self, config: Config) -> list[Config]:
+        """The valid configs that are one step of one knob away."""
+        return [other for other in self._steps(config, ()) if self._allows(other)]
+
+    def closest(self, config: Config, keep: Config | None = None) -> Config | None:
+        """The valid config that is fewest steps from `config` and has the values in `keep`."""
+        keep = keep or {}
+        start = self._complete({**config, **keep})
+        queue, seen = deque([start]), {config_key(start)}
+        while queue and len(seen) < _REPAIR_STEPS:
+            candidate = queue.popleft()
+            if keep.items() <= candidate.items() and self._allows(candidate):
+                return candidate
+            for other in self._steps(candidate, keep):
+                other = self._complete({**other, **keep})
+                if (key := config_key(other)) not in seen:
+                    seen.add(key)
+                    queue.append(other)
+        return None
+
+    def _allows(self, config: Config) -> bool:
+        return all(constraint.holds(config) for constraint in self.constraints)
+
+    def _complete(self, partial: Config) -> Config:
+        config: dict[str, Value] = {}
+        for knob in self.knobs:
+            if knob.applies(config):
+                config[knob.name] = knob.closest(partial.get(knob.name))
+        return config
+
+    def _steps(self, config: Config, frozen: Iterable[str]) -> Iterator[Config]:
+        for knob in self.knobs:
+            if knob.name in config and knob.name not in frozen:
+                for value in knob.neighbours(config[knob.name]):
+                    stepped = {**config, knob.name: value}
+                    yield self._complete(stepped) if knob.name in self._switches else stepped
+
+    @cached_property
+    def _switches(self) -> frozenset[str]:
+        return frozenset(knob.when[0] for knob in self.knobs if knob.when)
+
+    @cached_property
+    def _branches(self) -> list[dict[str, tuple[Value, ...]]]:
+        """Plain products, one for each setting of the knobs that others depend on."""
+        branches: list[dict[str, tuple[Value, ...]]] = [{}]
+        for knob in self.knobs:
+            options = [(value,) for value in knob.values] if knob.name in self._switches else [knob.values]
+            grown = []
+            for branch in branches:
+                if knob.applies({name: values[0] for name, values in branch.items()}):
+                    grown += [{**branch, knob.name: values} for values in options]
+                else:
+                    grown.append(branch)
+            branches = grown
+        return branches
+
+    @cached_property
+    def _branch_sizes(self) -> list[int]:
+        return [math.prod(map(len, branch.values())) for branch in self._branches]
+
+
+class ListedSpace(Space):
+    """Exactly the given configs: a recorded space, or a user's own list."""
+
+    def __init__(self, configs: Iterable[Config]) -> None:
+        self._configs = {config_key(config): config for config in configs}
+        values: dict[str, dict[Value, None]] = {}
+        for config in self._configs.values():
+            for name, value in config.items():
+                values.setdefault(name, {})[value] = None
+        super().__init__(infer_knob(name, list(seen)) for name, seen in values.items())
+
+    def violation(self, config: Config) -> str | None:
+        return None if self._allows(config) else f"{show(config)} is not one of the listed configs"
+
+    def __iter__(self) -> Iterator[Config]:
+        return iter(self._configs.values())
+
+    @property
+    def bound(self) -> int:
+        return len(self._configs)
+
+    def shuffled(self, rng: random.Random) -> Iterator[Config]:
+        return iter(rng.sample(list(self), self.bound))
+
+    def _allows(self, config: Config) -> bool:
+        return config_key(config) in self._configs
+
+
+def infer_knob(name: str, values: Sequence[Value]) -> Knob:
+    """An ordered knob if the values are numbers, else an unordered one."""
+    distinct = list(dict.fromkeys(values))
+    if all(isinstance(value, int | float) and not isinstance(value, bool) for value in distinct):
+        return Ordered(name, tuple(sorted(distinct)))
+    return Knob(name, tuple(distinct))

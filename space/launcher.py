@@ -1,0 +1,57 @@
+"""Turns a plan into a function of a call's tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+
+from space.plan import Call, Plan, Size, Spec
+
+Launcher = Callable[[Call], torch.Tensor]
+
+
+def make_launcher(
+    plan: Plan, described: Call, device: torch.device, empty: Callable[..., torch.Tensor] = torch.empty
+) -> Launcher:
+    """Compile `plan`, which was made for the call `described`, and return what runs it on the current stream.
+
+    The function is generated so that a call does no more than allocate and launch. Triton's own
+    entry point would work out again, from every argument, which binary to use.
+    """
+    scope: dict[str, Any] = {"_empty": empty, "_device": device}
+
+    def text(value: Any) -> str:
+        if isinstance(value, Spec):
+            return value.name
+        if isinstance(value, Size):
+            return value.text
+        scope[name := f"_{len(scope)}"] = value
+        return name
+
+    def listed(values: Any) -> str:
+        return "".join(f"{text(value)}, " for value in values)
+
+    lines = [f"{', '.join(described._fields)}, = _call"]
+    for spec in described:
+        if isinstance(spec, Spec) and spec.shape and isinstance(spec.shape[0], Size):
+            lines.append(f"{spec.shape[0]} = {spec.name}.shape[0]")
+    for spec in (plan.output, *plan.scratch):
+        dtype = text(getattr(torch, spec.dtype))
+        lines.append(f"{spec.name} = _empty(({listed(spec.shape)}), dtype={dtype}, device=_device)")
+    if device.type == "cuda":
+        lines.append(f"_stream = {text(triton.runtime.driver.active.get_current_stream)}({device.index})")
+    for launch in plan.launches:
+        grid = listed((*launch.grid, 1, 1)[:3])
+        if device.type == "cuda":
+            with torch.cuda.device(device):
+                binary = launch.compile()
+                binary[1, 1, 1]  # loads it, so that one that does not fit this GPU fails here
+            lines.append(f"{text(binary)}[{grid}]({listed(launch.values)}stream=_stream)")
+        else:
+            lines.append(f"{text(launch.kernel)}[{grid}]({listed(launch.values)})")
+    lines.append(f"return {plan.output.name}")
+    exec("def launch(_call):\n    " + "\n    ".join(lines), scope)
+    return scope["launch"]

@@ -1,0 +1,128 @@
+"""What tiletune needs to know of an operator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+from space.configs import Space
+from space.device import Device
+from space.errors import InputError, unknown
+from space.knobs import Config, Value
+from space.plan import Call, Plan
+from space.workload import Field, Shape, Workload, brief, complete_shape
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Work:
+    """What one call must do, whatever the schedule."""
+
+    bytes: int  # read and written
+    flops: int
+    memory: int  # held by one set of arguments and its result
+
+
+class Operator(Protocol):
+    """A computation with its kernels, space and reference.
+
+    Down to `kernel_hash`, nothing may import Triton or torch: training, replay and `explain` run without them.
+    """
+
+    name: str
+    fields: tuple[Field, ...]
+    workloads: Mapping[str, Shape]  # by name, as differences from the fields' defaults
+    free: tuple[str, ...]  # the tensors whose first size may change between calls of one plan
+
+    def space(self, workload: Workload, device: Device) -> Space: ...
+
+    def default(self, workload: Workload, device: Device) -> Config:
+        """A sound config, by rule."""
+
+    def features(self, workload: Workload, device: Device, config: Config) -> Mapping[str, float]:
+        """The work as the GPU sees it, for the cost model. May be empty."""
+
+    def work(self, workload: Workload) -> Work: ...
+
+    def kernel_hash(self, config: Config) -> str:
+        """Changes when the code that `config` runs does."""
+
+    def describe(self, workload: Workload) -> Call:
+        """A call of this workload, with Specs for tensors."""
+
+    def plan(self, call: Call, config: Config, device: Device) -> Plan: ...
+
+    def inputs(self, workload: Workload, device: Any) -> Iterator[Call]:
+        """Random calls of this workload on a torch device: endless, and the same ones each time."""
+
+    def reference(self, call: Call) -> tuple[Tensor, Tensor]:
+        """The result in f64, and how far from it each element of a right result may be."""
+
+    def rivals(self) -> Mapping[str, Callable[[Call], Tensor]]:
+        """Others' kernels for the same work. "torch" is the one that the dispatcher can fall back to."""
+
+
+class Frontend(Protocol):
+    """An operator as a PyTorch function: the module `frontend` in its folder."""
+
+    TORCH: Callable[..., Tensor]  # the function that it stands in for
+    SCHEMA: str  # a call's fields, as torch.library spells them
+    CALL: Callable[..., Call]
+
+    def bind(self, *args: Any, **kwargs: Any) -> Call | str:
+        """TORCH's arguments as a call, or why they go to PyTorch. Runs on every call, and under Dynamo."""
+
+    def signature(self, call: Call) -> tuple:
+        """Equal for calls that share a refusal, a shape and a plan. Runs on every call."""
+
+    def refusal(self, call: Call) -> str | None:
+        """Why the kernels do not cover this call, if they do not."""
+
+    def shape(self, call: Call) -> dict[str, Value]:
+        """The fields that the host can see."""
+
+    def traits(self, call: Call) -> dict[str, Value]:
+        """The other fields. Reads the tensors."""
+
+    def check(self, call: Call) -> None:
+        """Raise what a device assertion would, for CPU tensors."""
+
+    def fallback(self, call: Call) -> Tensor: ...
+
+    def empty_result(self, call: Call) -> Tensor: ...
+
+    def backward(self, call: Call, grad: Tensor, needed: tuple[bool, ...]) -> Mapping[str, Tensor]:
+        """Gradients by field, for those that are `needed`."""
+
+
+def make_workload(op: Operator, given: Mapping[str, object] | None = None) -> Workload:
+    return Workload(op.name, complete_shape(op.fields, given or {}))
+
+
+def parse_workload(op: Operator, text: str = "") -> Workload:
+    """Read `bags=4096,dim=64`, a workload's name, or a name followed by changes to it."""
+    given: dict[str, object] = {}
+    typed: set[str] = set()
+    for at, part in enumerate(filter(None, map(str.strip, text.split(",")))):
+        name, equals, value = (piece.strip() for piece in part.partition("="))
+        if equals and name.lower() in typed:
+            raise InputError(f"the shape gives {name} twice. Keep one.")
+        if equals:
+            typed.add(name.lower())
+            given.pop(name, None)
+            given[name] = value
+        elif at > 0:
+            raise InputError(f"{part!r} is not FIELD=VALUE. Write a shape as in {label(op, make_workload(op).shape)}.")
+        elif name in op.workloads:
+            given |= op.workloads[name]
+        else:
+            raise InputError(f"{unknown('workload', name, op.workloads)} Or give FIELD=VALUE pairs.")
+    return make_workload(op, given)
+
+
+def label(op: Operator, shape: Shape) -> str:
+    """A short form of the shape that `parse_workload` reads back."""
+    return brief(op.fields, shape)

@@ -1,0 +1,178 @@
+"""Schedules, and the file that holds them. schedule.schema.json describes it for other tools."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from space.device import Device, device_named
+from space.errors import InputError, unknown
+from space.files import located, locked, read_versioned, take, take_values, write_entries
+from space.knobs import Config
+from space.workload import Shape, Workload
+
+FORMAT = 1
+SOURCES = ("pinned", "measured", "replayed")  # the most trusted first
+TORCH = "torch"  # in place of a config: run PyTorch
+
+
+@dataclass(frozen=True)
+class Timing:
+    config: Config
+    time_us: float
+
+
+@dataclass(frozen=True)
+class Rival:
+    name: str
+    time_us: float
+    host_us: float | None = None
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The config chosen for a workload on a GPU, with its evidence."""
+
+    op: str
+    device: Device
+    shape: Shape
+    config: Config | None  # None only if pinned to PyTorch
+    time_us: float | None  # None only if pinned
+    source: str
+    kernel_hash: str | None = None
+    triton: str | None = None
+    date: str | None = None
+    spread: float | None = None  # the interquartile range of the timing rounds, over their median
+    host_us: float | None = None
+    ceiling_share: float | None = None
+    rival: Rival | None = None
+    others: tuple[Timing, ...] = ()  # timed in the same rounds, fastest first
+    calls: int | None = None  # these three are for pinned entries
+    origin: str | None = None
+    torch: str | None = None
+
+    @property
+    def workload(self) -> Workload:
+        return Workload(self.op, self.shape)
+
+    @property
+    def runner_up(self) -> Timing | None:
+        return self.others[0] if self.others else None
+
+    def to_json(self) -> dict[str, Any]:
+        entry = {"op": self.op, "gpu": self.device.name, **asdict(self)}
+        entry["config"] = TORCH if self.config is None else entry["config"]
+        others = list(entry.pop("others"))
+        entry |= {"device": entry.pop("device"), "runner_up": others[0] if others else None, "others": others[1:]}
+        return {name: value for name, value in entry.items() if name == "time_us" or value not in (None, [])}
+
+    @classmethod
+    def from_json(cls, entry: Any) -> Schedule:
+        source = take(entry, "source", str)
+        if source not in SOURCES:
+            raise unknown("source", source, SOURCES)
+        pinned = source == "pinned"
+        others = [take(entry, "runner_up", dict, None), *take(entry, "others", list, [])]
+        rival = take(entry, "rival", dict, None)
+        gpu = take(entry, "gpu", str)
+        device = device_from_json(entry["device"]) if "device" in entry else device_named(gpu)
+        if not device.answers_to(gpu):
+            raise InputError(f"'gpu' is {gpu!r} but 'device' describes {device.name!r}. Remove 'device', or mend one.")
+        optional = {"kernel_hash": str, "triton": str, "date": str, "spread": float, "host_us": float}
+        optional |= {"ceiling_share": float, "calls": int, "origin": str, "torch": str}
+        return cls(
+            op=take(entry, "op", str),
+            device=device,
+            shape=take_values(entry, "shape"),
+            config=None if pinned and entry.get("config") == TORCH else take_values(entry, "config"),
+            time_us=None if pinned and entry.get("time_us") is None else take_time(entry),
+            source=source,
+            rival=rival and Rival(take(rival, "name", str), take_time(rival), take(rival, "host_us", float, None)),
+            others=tuple(Timing(take_values(o, "config"), take_time(o)) for o in others if o is not None),
+            **{name: take(entry, name, kind, None) for name, kind in optional.items()},
+        )
+
+
+def take_time(entry: Any) -> float:
+    if (time_us := take(entry, "time_us", float)) == 0:
+        raise InputError("'time_us' must be above zero.")
+    return time_us
+
+
+def device_from_json(entry: Any) -> Device:
+    sizes = {field.name: take(entry, field.name, type(field.default), field.default) for field in fields(Device)[1:]}
+    device = Device(take(entry, "name", str), **sizes)
+    if any(not isinstance(size, str) and size < 0 for size in sizes.values()):
+        raise InputError("a device's sizes cannot be negative.")
+    if device.vendor == "nvidia" and not device.arch[3:].isdigit():
+        raise InputError(f"{device.arch!r} is not an architecture such as 'sm_90'.")
+    return device
+
+
+def parse_schedules(entries: Iterable[Any], path: Path) -> list[Schedule]:
+    schedules = []
+    for number, entry in enumerate(entries, 1):
+        with located(f"{path}, entry {number}"):
+            schedules.append(Schedule.from_json(entry))
+    return schedules
+
+
+def read_schedules(path: Path) -> list[Schedule]:
+    return parse_schedules(read_versioned(path, FORMAT, "schedules")["schedules"], path)
+
+
+def write_schedules(path: Path, schedules: Iterable[Schedule]) -> None:
+    write_entries(path, FORMAT, schedules=[schedule.to_json() for schedule in schedules])
+
+
+def best_of(schedules: Iterable[Schedule]) -> list[Schedule]:
+    """One schedule for each workload and GPU. Give the oldest first.
+
+    A more trusted source wins. Of two for the same kernels and compiler the faster wins, and else the newer.
+    """
+    kept: dict[tuple[Workload, str], Schedule] = {}
+    for new in schedules:
+        key = new.workload, new.device.slug
+        if key not in kept or _replaces(new, kept[key]):
+            kept[key] = new
+    return list(kept.values())
+
+
+def update_schedules(path: Path, schedules: Iterable[Schedule]) -> None:
+    """Add to a schedule file, keeping its other entries and its overrides. Safe beside other processes."""
+    with locked(path):
+        document = read_existing(path)
+        merged = best_of([*parse_schedules(document.get("schedules", []), path), *schedules])
+        overrides = {"overrides": document["overrides"]} if "overrides" in document else {}
+        write_entries(path, FORMAT, **overrides, schedules=[schedule.to_json() for schedule in merged])
+
+
+def read_existing(path: Path) -> dict[str, Any]:
+    """The schedule file at `path`, if any. Raises if something else is there, so that it is not overwritten."""
+    if not path.is_file() or not path.stat().st_size:
+        return {}
+    document = read_versioned(path, FORMAT, "schedules", "overrides")
+    parse_schedules(document.get("schedules", []), path)
+    return document
+
+
+def is_current(schedule: Schedule) -> bool:
+    """False if the kernel is known to have been edited since."""
+    from space.registry import built_in
+
+    op = built_in(schedule.op)
+    if op is None or schedule.config is None or schedule.kernel_hash is None:
+        return True
+    return op.kernel_hash(schedule.config) == schedule.kernel_hash
+
+
+def _replaces(new: Schedule, old: Schedule) -> bool:
+    if new.source != old.source:
+        return SOURCES.index(new.source) < SOURCES.index(old.source)
+    if is_current(new) != is_current(old):
+        return is_current(new)
+    if new.source == "pinned" or new.triton != old.triton or new.time_us is None or old.time_us is None:
+        return True
+    return new.time_us <= old.time_us

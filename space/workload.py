@@ -1,0 +1,117 @@
+"""Workloads: an operator at one shape, and the typed fields that a shape is made of."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from space.errors import InputError, unknown
+from space.knobs import ConfigKey, Value, config_key, show
+
+Shape = Mapping[str, Value]
+
+TORCH_DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16", "i32": "int32", "i64": "int64"}
+DTYPE_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "i32": 4, "i64": 8}
+_SPELLINGS = {long: short for short, long in TORCH_DTYPES.items()} | {
+    "fp32": "f32", "float": "f32", "single": "f32", "fp16": "f16", "half": "f16", "int": "i32", "long": "i64",
+}  # fmt: skip
+_TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_LARGEST_SIZE = 2**62
+
+
+@dataclass(frozen=True)
+class Field:
+    """One field of a shape: a positive size, a flag, or one of `choices`, as its default's type says.
+
+    A `trait` describes the data. It guides tuning, but dispatch cannot see it.
+    `weight` is the distance between shapes that differ only here: by a factor of two, for a size.
+    """
+
+    name: str
+    default: Value
+    doc: str
+    choices: tuple[str, ...] = ()
+    trait: bool = False
+    weight: float = 1.0
+
+    @property
+    def is_size(self) -> bool:
+        return type(self.default) is int
+
+    def parse(self, raw: object) -> Value:
+        text = str(raw).strip().lower()
+        if isinstance(self.default, bool):
+            if text not in _TRUTHS:
+                raise InputError(f"{self.name} must be true or false, not {raw!r}.")
+            return _TRUTHS[text]
+        if self.is_size:
+            try:
+                size = int(text)
+            except ValueError:
+                size = 0
+            if not 0 < size < _LARGEST_SIZE:
+                raise InputError(f"{self.name} must be a positive whole number below 2^62, not {raw!r}.")
+            return size
+        text = text.removeprefix("torch.")
+        text = text if text in self.choices else _SPELLINGS.get(text, text)
+        if text not in self.choices:
+            raise unknown(self.name, raw, self.choices)
+        return text
+
+
+@dataclass(frozen=True)
+class Workload:
+    op: str
+    shape: Shape
+
+    @property
+    def key(self) -> tuple[str, ConfigKey]:
+        return self.op, config_key(self.shape)
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __str__(self) -> str:
+        return f"{self.op} {show(self.shape)}".strip()
+
+    def size(self, name: str) -> int:
+        return int(self.shape[name])
+
+
+def find_field(fields: Iterable[Field], name: str) -> Field:
+    by_name = {field.name.lower(): field for field in fields}
+    if name.strip().lower() not in by_name:
+        raise unknown("shape field", name, (field.name for field in by_name.values()))
+    return by_name[name.strip().lower()]
+
+
+def complete_shape(fields: tuple[Field, ...], given: Mapping[str, object]) -> dict[str, Value]:
+    """Check the fields that are given, and take the others' defaults."""
+    shape = {field.name: field.default for field in fields}
+    for name, raw in given.items():
+        field = find_field(fields, name)
+        shape[field.name] = field.parse(raw)
+    return shape
+
+
+def visible(fields: Iterable[Field], shape: Shape) -> dict[str, Value]:
+    """The part of a shape that the host can see without reading a tensor."""
+    return {field.name: shape.get(field.name, field.default) for field in fields if not field.trait}
+
+
+def brief(fields: Iterable[Field], shape: Shape) -> str:
+    """A shape as `--shape` takes it: its sizes, and what else differs from the default."""
+    return show(
+        {f.name: shape[f.name] for f in fields if f.name in shape and (f.is_size or shape[f.name] != f.default)}
+    )
+
+
+def distance(fields: Iterable[Field], a: Shape, b: Shape) -> float:
+    """How far apart two shapes are, in weighted doublings. Traits do not count."""
+    total = 0.0
+    for field in fields:
+        x, y = a.get(field.name, field.default), b.get(field.name, field.default)
+        if x != y and not field.trait:
+            total += field.weight * (abs(math.log2(int(x) / int(y))) if field.is_size else 1.0)
+    return total
