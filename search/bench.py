@@ -43,7 +43,6 @@ class Bench:
         self._op, self._device, self._gpu = op, setup.device, setup.device != INTERPRETER
         self._where = torch.device("cuda", torch.cuda.current_device()) if self._gpu else torch.device("cpu")
         work = op.work(workload)
-        self._least_us = work.bytes / (setup.ceiling_gbs or 1) / 1e3 + 2
         rotated = max(_LEAST_ROTATED_BYTES, 3 * 1024 * setup.device.cache_kb)
         wanted = min(max(_FEWEST_INPUTS, math.ceil(rotated / work.bytes)), _MOST_INPUTS) if self._gpu else 2
         self._inputs: list[Any] = []
@@ -89,7 +88,7 @@ class Bench:
         return make_launcher(self._op.plan(described, config, self._device), described, self._where, empty)
 
     def _timer(self, function: Any) -> timing.Timer:
-        return timing.Timer(function, self._inputs, self._least_us, self._gpu)
+        return timing.Timer(function, self._inputs, self._gpu)
 
 
 def poisoned(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:

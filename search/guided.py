@@ -138,3 +138,6 @@ class GuidedSampler(TpeSampler):
                 columns.append((at == np.arange(len(place))) * P["cat"] / P["lk"])
         columns.append(self._predicted[rows] / self._spread / P["ls"] / max(len(self.prior.sources), 1) ** 0.5)
         return np.hstack(columns)
+
+    def learned_from(self) -> dict[str, float]:
+        return {s.device.name: round(float(w), 3) for s, w in zip(self.prior.sources, self.weights, strict=True)}

@@ -5,14 +5,27 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import cache
 
 import optuna
+import threadpoolctl
 from optuna.trial import TrialState
 
 from costmodel.runlog import Trial
 from search.runner import Runner
 from search.samplers import Exhausted, SpaceSampler
 from space.knobs import Config, ConfigKey, config_key
+
+
+def one_thread() -> AbstractContextManager[object]:
+    """BLAS threads spin between our small products, and doubled the time of every compile beside them."""
+    return _thread_pools().limit(limits=1, user_api="blas")
+
+
+@cache
+def _thread_pools() -> threadpoolctl.ThreadpoolController:
+    return threadpoolctl.ThreadpoolController()
 
 
 class Search:
@@ -39,12 +52,13 @@ class Search:
             late = started > 0 and time.monotonic() > deadline
             return started < goal and not (late or self.exhausted or (stop_early and self.sampler.is_settled()))
 
-        while True:
-            while len(self._pending) < width and wants_more():
-                self._ask()
-            if not self._pending:
-                return
-            self._tell(self.runner.result())
+        with one_thread():
+            while True:
+                while len(self._pending) < width and wants_more():
+                    self._ask()
+                if not self._pending:
+                    return
+                self._tell(self.runner.result())
 
     def measure(self, configs: Sequence[Config]) -> None:
         """Run these configs, unless they have been."""

@@ -20,10 +20,13 @@ _GRAPH_US = 800  # long enough that the gap between two replays is lost in it
 class Timer:
     """Times `function`, called on each of `inputs` in turn so that none is still in the cache."""
 
-    def __init__(self, function: Callable[[Any], Any], inputs: Sequence[Any], least_us: float, gpu: bool) -> None:
+    def __init__(self, function: Callable[[Any], Any], inputs: Sequence[Any], gpu: bool = True) -> None:
         self._function, self._inputs = function, inputs
-        self._calls = len(inputs) * (math.ceil(_GRAPH_US / (least_us * len(inputs))) if gpu else 1)
+        self._calls = len(inputs)
         self._graph = _capture(self._cycle) if gpu else None
+        if gpu and (cycles := math.ceil(_GRAPH_US / (self.read(1) * len(inputs)))) > 1:
+            self._calls *= cycles
+            self._graph = _capture(self._cycle)
 
     def read(self, readings: int) -> float:
         """Microseconds per call."""
@@ -72,7 +75,7 @@ def ceiling_gbs() -> float:
     source = torch.rand(min(1 << 30, torch.cuda.mem_get_info()[0] // 8) // 4, device="cuda")
     target = torch.empty_like(source)
     torch.neg(source, out=target)
-    timer = Timer(lambda _: torch.neg(source, out=target), [None], _GRAPH_US / 4, gpu=True)
+    timer = Timer(lambda _: torch.neg(source, out=target), [None] * 4)
     return 2 * source.nbytes / timer.read(9) / 1e3
 
 

@@ -15,7 +15,7 @@ _ROUND_TRIP_US = 0.7  # to memory and back; only the order of magnitude matters 
 def features(workload: Workload, device: Device, config: Config) -> dict[str, float]:
     shape, g = workload.shape, geometry(workload, device, config)
     bags, length, dim = workload.size("bags"), workload.size("length"), workload.size("dim")
-    item, block_d, stages = DTYPE_BYTES[str(shape["dtype"])], int(config["BLOCK_D"]), int(config["STAGES"])
+    item, block_d, prefetch = DTYPE_BYTES[str(shape["dtype"])], int(config["BLOCK_D"]), bool(config["PREFETCH"])
     per_program, splits, ragged = int(config.get("BAGS", 1)), int(config.get("SPLITS", 1)), shape["lengths"] == "ragged"
     units = device.units or 64
 
@@ -32,7 +32,7 @@ def features(workload: Workload, device: Device, config: Config) -> dict[str, fl
         busy, fill = g.programs * min(1, tiles / splits), min(1, length / (max(1, tiles) * g.tile))
     fill *= dim / (math.ceil(dim / block_d) * block_d)
 
-    wanted = 30 + g.loads * (2 + max(1, g.vector * item // 4) + 2 * (stages == 2)) + 2 * g.vector
+    wanted = 30 + g.loads * (2 + max(1, g.vector * item // 4) + 2 * prefetch) + 2 * g.vector
     limit = int(config.get("maxnreg", 0))
     registers = min(limit, 1.2 * wanted) if limit else 0.8 * wanted
     by_registers = 65536 // (registers * g.threads)
@@ -41,7 +41,7 @@ def features(workload: Workload, device: Device, config: Config) -> dict[str, fl
     in_flight = min(resident, busy / units) * g.tile_bytes * fill
     moved = bags * length * dim * item
     floor_us = moved / ((device.bandwidth_gbs or 1000) * 1e3)
-    trips = 2 if stages == 1 else 1
+    trips = 1 if prefetch else 2
     return {
         "waves": waves,
         "last_wave_fill": waves / math.ceil(waves),

@@ -21,7 +21,7 @@ from space.plan import Launch, Plan, Spec, cdiv
 from tiletune.kernels.embedding_bag.layout import BagCall, lanes_per_bag, vector_width
 
 # One binary serves all values of these. Widths come in vectors, which tells Triton their alignment.
-_SIZES = ["rows", "bags", "count", "n_offsets", "length", "padding_idx", "vectors", "stride_vectors"]
+_SIZES = ["rows", "bags", "count", "n_offsets", "length", "padding_idx", "vectors", "stride_vectors", "piece", "splits"]
 
 
 @triton.jit
@@ -58,9 +58,9 @@ def _bounds(offsets_ptr, bag, bags, count, n_offsets, length):
 @triton.jit
 def _gather(
     weight_ptr, indices_ptr, scales_ptr, pos, end, steps, offs_d, rows, dim, stride_row, stride_col, padding_idx,
-    STEP: tl.constexpr, MODE: tl.constexpr, PADDED: tl.constexpr, STAGES: tl.constexpr, CACHE: tl.constexpr,
+    step, MODE: tl.constexpr, PADDED: tl.constexpr, PREFETCH: tl.constexpr,
 ):  # fmt: skip
-    """Reduce the rows named at `pos`, `pos + STEP` and so on, up to `end`.
+    """Reduce the rows named at `pos`, `pos + step` and so on, up to `end`.
 
     `pos` is [UNROLL, R]. Threads lie over R and the columns, so each has UNROLL loads in flight and
     reduces them without talking to another. Returns [R, BLOCK_D], and where an index was outside the table.
@@ -68,13 +68,13 @@ def _gather(
     NEUTRAL: tl.constexpr = float("-inf") if MODE == "max" else 0.0
     acc = tl.full([pos.shape[1], offs_d.shape[0]], NEUTRAL, tl.float32)
     outside = tl.zeros(pos.shape, tl.int1)
-    if STAGES == 2:
+    if PREFETCH:
         ahead = tl.load(indices_ptr + pos, mask=pos < end, other=0)
-    for _ in tl.range(0, steps, num_stages=STAGES if STAGES > 2 else 1):
+    for _ in range(0, steps):
         live = pos < end
-        if STAGES == 2:
+        if PREFETCH:
             index = ahead.to(tl.int64)
-            ahead = tl.load(indices_ptr + pos + STEP, mask=pos + STEP < end, other=0)
+            ahead = tl.load(indices_ptr + pos + step, mask=pos + step < end, other=0)
         else:
             index = tl.load(indices_ptr + pos, mask=live, other=0).to(tl.int64)
         inside = index.to(tl.uint64) < rows.to(tl.uint64)
@@ -88,13 +88,12 @@ def _gather(
             weight_ptr + row * stride_row + (offs_d.to(tl.int64) * stride_col)[None, :],
             mask=(row >= 0) & (offs_d < dim)[None, :],
             other=NEUTRAL,
-            cache_modifier=CACHE,
         )
         tile = tl.reshape(tile, [pos.shape[0], pos.shape[1], offs_d.shape[0]]).to(tl.float32)
         if scales_ptr is not None:
             tile *= tl.load(scales_ptr + pos, mask=keep, other=0.0).to(tl.float32)[:, :, None]
         acc = _combine(acc, _reduce(tile, 0, MODE), MODE)
-        pos += STEP
+        pos += step
     return acc, outside
 
 
@@ -141,7 +140,7 @@ def embedding_bag_whole(
     rows: tl.int64, bags: tl.int64, count: tl.int64, n_offsets: tl.int64, length: tl.int64, padding_idx: tl.int64,
     vectors, stride_vectors, stride_col,
     VECTOR: tl.constexpr, MODE: tl.constexpr, PADDED: tl.constexpr, BLOCK_D: tl.constexpr, BAGS: tl.constexpr,
-    LANES: tl.constexpr, UNROLL: tl.constexpr, STAGES: tl.constexpr, CACHE: tl.constexpr,
+    LANES: tl.constexpr, UNROLL: tl.constexpr, PREFETCH: tl.constexpr,
 ):  # fmt: skip
     dim, stride_row = vectors * VECTOR, stride_vectors.to(tl.int64) * VECTOR
     program, offs_d = _place(dim, BLOCK_D)
@@ -151,7 +150,7 @@ def embedding_bag_whole(
     pos = (start + offs_r % LANES)[None, :] + (tl.arange(0, UNROLL) * LANES)[:, None]
     acc, outside = _gather(
         weight_ptr, indices_ptr, scales_ptr, pos, end[None, :], tl.cdiv(tl.max(end - start), TILE), offs_d,
-        rows, dim, stride_row, stride_col, padding_idx, TILE, MODE, PADDED, STAGES, CACHE,
+        rows, dim, stride_row, stride_col, padding_idx, TILE, MODE, PADDED, PREFETCH,
     )  # fmt: skip
     bag = program * BAGS + tl.arange(0, BAGS)
     if MODE == "sum":
@@ -166,17 +165,25 @@ def embedding_bag_whole(
 
 
 @triton.jit
-def _bag_at(offsets_ptr, position, bags, length):
-    """The last bag that starts at or before `position`. Each round narrows the range 128 times."""
+def _bag_at(offsets_ptr, position, bags, count, length):
+    """The last bag that starts at or before `position`.
+
+    The first probes lie around where it would be if bags were equal, which nearly always settles it in one
+    trip to memory. Each further round narrows the range 128 times.
+    """
     if offsets_ptr is None:
         return position // length
     else:
-        low, span = tl.zeros_like(position), bags.to(tl.int64)
-        while span > 1:
-            span = tl.cdiv(span, 128)
-            probe = low + tl.arange(0, 128) * span
-            start = tl.load(offsets_ptr + probe, mask=probe < bags, other=0)
-            low += span * tl.maximum(tl.sum(((probe < bags) & (start <= position)).to(tl.int32)) - 1, 0)
+        guess = (position.to(tl.float32) / count.to(tl.float32) * bags.to(tl.float32)).to(tl.int64)
+        low, high = tl.zeros_like(position), bags.to(tl.int64)
+        base, gap = tl.maximum(tl.minimum(guess - 64, high - 128), 0), low + 1
+        while high - low > 1:
+            probe = base + tl.arange(0, 128) * gap
+            start = tl.load(offsets_ptr + probe, mask=probe < high, other=0)
+            passed = tl.sum(((probe < high) & (start <= position)).to(tl.int32))
+            low = tl.where(passed > 0, base + (passed - 1) * gap, low)
+            high = tl.where(passed < 128, tl.minimum(base + passed * gap, high), high)
+            base, gap = low, tl.cdiv(high - low, 128)
         return low
 
 
@@ -184,46 +191,49 @@ def _bag_at(offsets_ptr, position, bags, length):
 def embedding_bag_partial(
     partials_ptr, weight_ptr, indices_ptr, offsets_ptr, scales_ptr,
     rows: tl.int64, bags: tl.int64, count: tl.int64, n_offsets: tl.int64, length: tl.int64, padding_idx: tl.int64,
-    vectors, stride_vectors, stride_col,
+    vectors, stride_vectors, stride_col, piece, splits,
     VECTOR: tl.constexpr, MODE: tl.constexpr, PADDED: tl.constexpr, BLOCK_D: tl.constexpr, LANES: tl.constexpr,
-    UNROLL: tl.constexpr, STAGES: tl.constexpr, CACHE: tl.constexpr, SPLITS: tl.constexpr, CHUNK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    UNROLL: tl.constexpr, PREFETCH: tl.constexpr, CHUNKS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    """`piece` is the rows in a chunk, or in a tile if bags are split."""
     if OVERLAP:
         gdc_launch_dependents()
     dim, stride_row = vectors * VECTOR, stride_vectors.to(tl.int64) * VECTOR
     program, offs_d = _place(dim, BLOCK_D)
     TILE: tl.constexpr = UNROLL * LANES
     offs_t = (tl.arange(0, UNROLL) * LANES)[:, None] + tl.arange(0, LANES)[None, :]
-    if CHUNK:
-        # Chunk and bag numbers both rise along the indices, so their sum gives each piece its own slot.
-        at, last = program * CHUNK, tl.minimum(program * CHUNK + CHUNK, count)
-        bag = _bag_at(offsets_ptr, at, bags, length)
+    if CHUNKS:
+        at, last = program * piece, tl.minimum(program * piece + piece, count)
+        touched = at + 4 * tl.arange(0, 64)  # brings the first indices into the cache during the search
+        tl.load(indices_ptr + touched, mask=touched < last, volatile=True)
+        bag = _bag_at(offsets_ptr, at, bags, count, length)
         while (at < last) & (bag < bags):
             _, end, _ = _bounds(offsets_ptr, bag, bags, count, n_offsets, length)
             end = tl.minimum(end, last)
             if at < end:
                 acc, outside = _gather(
                     weight_ptr, indices_ptr, scales_ptr, at + offs_t, end, tl.cdiv(end - at, TILE), offs_d,
-                    rows, dim, stride_row, stride_col, padding_idx, TILE, MODE, PADDED, STAGES, CACHE,
+                    rows, dim, stride_row, stride_col, padding_idx, TILE, MODE, PADDED, PREFETCH,
                 )  # fmt: skip
+                # Chunk and bag numbers both rise along the indices, so their sum gives each piece its own slot.
                 tl.store(partials_ptr + (program + bag) * dim + offs_d, _reduce(acc, 0, MODE), mask=offs_d < dim)
                 tl.device_assert(~outside, "embedding_bag: an index is outside the table")
                 at = end
             bag += 1
     else:
-        start, end, _ = _bounds(offsets_ptr, program // SPLITS, bags, count, n_offsets, length)
-        at = start + (program % SPLITS) * TILE
+        bag = (program.to(tl.int32) // splits).to(tl.int64)
+        start, end, _ = _bounds(offsets_ptr, bag, bags, count, n_offsets, length)
+        at = start + (program - bag * splits) * TILE
         if at < end:
             acc, outside = _gather(
-                weight_ptr, indices_ptr, scales_ptr, at + offs_t, end, tl.cdiv(end - at, TILE * SPLITS), offs_d,
-                rows, dim, stride_row, stride_col, padding_idx, TILE * SPLITS, MODE, PADDED, STAGES, CACHE,
+                weight_ptr, indices_ptr, scales_ptr, at + offs_t, end, tl.cdiv(end - at, TILE * splits), offs_d,
+                rows, dim, stride_row, stride_col, padding_idx, TILE * splits, MODE, PADDED, PREFETCH,
             )  # fmt: skip
             tl.store(partials_ptr + program * dim + offs_d, _reduce(acc, 0, MODE), mask=offs_d < dim)
             tl.device_assert(~outside, "embedding_bag: an index is outside the table")
 
 
-@triton.jit(do_not_specialize=[*_SIZES, "piece", "splits"])
+@triton.jit(do_not_specialize=_SIZES)
 def embedding_bag_merge(
     out_ptr, partials_ptr, weight_ptr, indices_ptr, offsets_ptr,
     rows: tl.int64, bags: tl.int64, count: tl.int64, n_offsets: tl.int64, length: tl.int64, padding_idx: tl.int64,
@@ -231,7 +241,7 @@ def embedding_bag_merge(
     VECTOR: tl.constexpr, MODE: tl.constexpr, PADDED: tl.constexpr, MERGE_D: tl.constexpr, MERGE_BAGS: tl.constexpr,
     SLOTS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """`piece` is log2 of a chunk's rows if `splits` is 0, and else of a tile's."""
+    """`splits` is 0 after the chunks variant, so that one binary serves both."""
     NEUTRAL: tl.constexpr = float("-inf") if MODE == "max" else 0.0
     dim, stride_row = vectors * VECTOR, stride_vectors.to(tl.int64) * VECTOR
     program, offs_d = _place(dim, MERGE_D)
@@ -239,9 +249,9 @@ def embedding_bag_merge(
     start, end, valid = _bounds(offsets_ptr, bag, bags, count, n_offsets, length)
     tl.device_assert(valid, "embedding_bag: offsets must start at 0, rise, and end within the indices")
     if splits == 0:
-        slot, pieces = bag + (start >> piece), ((end - 1) >> piece) - (start >> piece) + 1
+        slot, pieces = bag + start // piece, (end - 1) // piece - start // piece + 1
     else:
-        slot, pieces = bag * splits, tl.minimum(((end - start - 1) >> piece) + 1, splits)
+        slot, pieces = bag * splits, tl.minimum(tl.cdiv(end - start, piece), splits)
     pieces = tl.where(end > start, pieces, 0)
     most = tl.max(pieces)
     acc = tl.full([MERGE_BAGS, MERGE_D], NEUTRAL, tl.float32)
@@ -279,7 +289,7 @@ def _arguments(call: BagCall, config: Config, device: Device) -> tuple[dict, dic
         "padding_idx": call.padding_idx or 0, "PADDED": call.padding_idx is not None, "MODE": call.mode,
         "vectors": dim // vector, "stride_vectors": weight.stride(0) // vector, "stride_col": weight.stride(1),
         "VECTOR": vector, "LANES": lanes_per_bag(config, vector, device.warp_size),
-        "CACHE": ".cg" if config["BYPASS_L1"] else "", "OVERLAP": False, **config,
+        **config,
     }  # fmt: skip
     # Without debug, Triton drops device_assert. With it alone, it also checks every addition for overflow.
     options = {"debug": True, "sanitize_overflow": False}
@@ -297,17 +307,18 @@ def plan_pieces(call: BagCall, config: Config, device: Device) -> Plan:
     bags, dim, tile = args["bags"], call.weight.shape[1], args["UNROLL"] * args["LANES"]
     if config["variant"] == "split":
         programs = slots = bags * args["SPLITS"]
-        args |= {"CHUNK": 0, "splits": args["SPLITS"], "piece": tile.bit_length() - 1}
+        args |= {"CHUNKS": False, "splits": args["SPLITS"], "piece": tile}
     else:
         chunk = tile * args["STEPS"]
         programs = cdiv(args["count"], chunk)
         slots = programs + bags
-        args |= {"CHUNK": chunk, "SPLITS": 0, "splits": 0, "piece": chunk.bit_length() - 1}
+        args |= {"CHUNKS": True, "splits": 0, "piece": chunk}
     partials = Spec("partials", (slots, dim), "float32")
     merge_d = min(next_power_of_two(dim), 128)
     merge_bags = max(1, 128 // merge_d)
     args |= {"partials_ptr": partials, "MERGE_D": merge_d, "MERGE_BAGS": merge_bags, "SLOTS": 16}
     merge_options = {"debug": True, "sanitize_overflow": False, "num_warps": 1}
+    args["OVERLAP"] = device.capability >= 90  # programmatic dependent launch
     if args["OVERLAP"]:
         merge_options["launch_pdl"] = True
     launches = (

@@ -50,27 +50,24 @@ def space(workload: Workload, device: Device) -> Space:
     knobs = [
         Knob("variant", ("bags", "split", "chunks")),
         Ordered("BAGS", powers_of_two(1, 32), when=("variant", ("bags",))),
-        Ordered("SPLITS", powers_of_two(2, 32), when=("variant", ("split",))),
-        Ordered("STEPS", powers_of_two(1, 8), when=("variant", ("chunks",))),
+        Ordered("SPLITS", (2, 3, 4, 6, 8, 16, 32), when=("variant", ("split",))),
+        Ordered("STEPS", (1, 2, 3, 4, 6, 8, 12, 16), when=("variant", ("chunks",))),
         Ordered("BLOCK_D", powers_of_two(min(32, max(widest // 2, 1)), widest)),
         Ordered("UNROLL", powers_of_two(1, 32)),
-        Ordered("STAGES", (1, 2, 3, 5)),
-        Knob("BYPASS_L1", (False, True)),
-        Ordered("num_warps", powers_of_two(1, 512 // device.warp_size)),
+        Knob("PREFETCH", (False, True)),
+        Ordered("num_warps", powers_of_two(1, 8)),
     ]
     if device.vendor == "nvidia":
-        knobs.append(Ordered("maxnreg", (0, 64, 96, 128, 192)))  # 0 leaves it to the compiler
+        # At 0 the compiler chooses. It then saves registers by holding loads back until earlier ones are added.
+        knobs.append(Ordered("maxnreg", (0, 64, 96, 128, 192)))
     if device.vendor == "amd":
         knobs.append(Ordered("waves_per_eu", (0, 1, 2, 4)))
-    if device.capability >= 90:
-        knobs.append(Knob("OVERLAP", (True, False), when=("variant", ("split", "chunks"))))
 
     def of(config: Config) -> Geometry:
         return geometry(workload, device, config)
 
-    def fits_shared_memory(config: Config) -> bool:
-        buffers = int(config["STAGES"]) - 1 if int(config["STAGES"]) > 2 else 0
-        return not buffers or buffers * of(config).tile_bytes * 1.5 <= device.shared_kb * 1024
+    def feeds_splits(config: Config) -> bool:
+        return "SPLITS" not in config or of(config).tile * int(config["SPLITS"]) <= 8 * workload.size("length")
 
     def fits_registers(config: Config) -> bool:
         limit = int(config.get("maxnreg", 0))
@@ -79,7 +76,7 @@ def space(workload: Workload, device: Device) -> Space:
     constraints = [
         Constraint(f"a thread may have at most {_MOST_LOADS} loads in flight", lambda c: of(c).loads <= _MOST_LOADS),
         Constraint("maxnreg must hold a thread's loads, and all threads must fit one unit's registers", fits_registers),
-        Constraint(f"the STAGES must fit {device.shared_kb} KB of shared memory", fits_shared_memory),
+        Constraint("a bag of eight times the mean length must have a tile for each of the SPLITS", feeds_splits),
         Constraint(f"partial rows must fit {_MOST_SCRATCH >> 20} MB", lambda c: of(c).scratch_bytes <= _MOST_SCRATCH),
         Constraint("the grid must have fewer than 2^31 programs", lambda c: of(c).programs < 2**31),
     ]

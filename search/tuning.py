@@ -1,0 +1,124 @@
+"""Tuning one workload: its search, its log and its verdict."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from costmodel.runlog import Run, RunWriter, Trial, now
+from search.guided import GuidedSampler
+from search.loop import Search
+from search.runner import Runner
+from search.samplers import SpaceSampler
+from space.errors import TiletuneError
+from space.knobs import Config, config_key
+from space.protocol import Operator
+from space.schedule import Schedule
+from space.workload import Workload
+
+_FINALISTS = 10
+
+
+@dataclass(frozen=True)
+class Outcome:
+    schedule: Schedule
+    proposed: int
+    trials: int
+    failures: Mapping[str, int]  # by status
+    seconds: float
+    learned_from: Mapping[str, float]  # each GPU's final weight in the prior
+    log: Path
+
+    @property
+    def pruned(self) -> int:
+        return self.proposed - self.trials
+
+    @property
+    def failed(self) -> int:
+        return sum(self.failures.values())
+
+    def to_json(self) -> dict[str, Any]:
+        names = ("trials", "proposed", "pruned", "failed", "failures", "seconds", "learned_from")
+        return self.schedule.to_json() | {name: getattr(self, name) for name in names}
+
+
+class Tuning:
+    """`guests` are configs that are always measured and retimed, such as the winners of similar workloads."""
+
+    def __init__(
+        self,
+        op: Operator,
+        run: Run,
+        sampler: SpaceSampler,
+        runner: Runner,
+        folder: Path,
+        guests: Sequence[Config] = (),
+        on_trial: Callable[[Workload, Trial], None] | None = None,
+    ) -> None:
+        self.op, self.workload = op, run.workload
+        self.search = Search(sampler, runner, self._record)
+        self._log, self._on_trial, self._seconds = RunWriter(folder, run), on_trial, 0.0
+        self._guests = {config_key(config): config for config in guests}
+        for config in self._guests.values():
+            sampler.enqueue(config)
+
+    def advance(self, trials: float, deadline: float, stop_early: bool = False) -> None:
+        start = time.monotonic()
+        self.search.advance(trials, deadline, stop_early)
+        self._seconds += time.monotonic() - start
+
+    def conclude(self, finalists: int = _FINALISTS) -> Outcome:
+        """Retime the finalists and the rival in turns, and write the verdict."""
+        start, search, setup = time.monotonic(), self.search, self.search.runner.setup
+        ranked = search.fastest(len(search.trials))
+        chosen = [t for at, t in enumerate(ranked) if at < finalists or config_key(t.config) in self._guests]
+        final = search.runner.retime(chosen)
+        for trial in final.failures:
+            self._log.add(trial)
+        failed = [trial for trial in (*search.trials, *final.failures) if trial.status != "ok"]
+        if not final.timings:
+            raise TiletuneError(f"{self.workload}: {all_failed(failed)} No schedule was written.")
+        best, *others = final.timings
+        moved_gbs = self.op.work(self.workload).bytes / best.time_us / 1e3
+        schedule = Schedule(
+            op=self.op.name,
+            device=setup.device,
+            shape=self.workload.shape,
+            config=best.config,
+            time_us=best.time_us,
+            source="replayed" if setup.mode == "replay" else "measured",
+            kernel_hash=self.op.kernel_hash(best.config),
+            triton=setup.triton,
+            date=now()[:10],
+            spread=final.spread,
+            host_us=final.host_us,
+            ceiling_share=round(moved_gbs / setup.ceiling_gbs, 3) if setup.ceiling_gbs else None,
+            rival=final.rival,
+            others=tuple(others),
+        )
+        self._log.conclude(schedule)
+        return Outcome(
+            schedule,
+            search.sampler.proposed,
+            len(search.trials),
+            dict(Counter(trial.status for trial in failed)),
+            round(self._seconds + time.monotonic() - start, 2),
+            search.sampler.learned_from() if isinstance(search.sampler, GuidedSampler) else {},
+            self._log.path,
+        )
+
+    def _record(self, trial: Trial) -> None:
+        if self.search.runner.setup.mode != "replay":  # a looked-up time is no new measurement
+            self._log.add(trial)
+        if self._on_trial:
+            self._on_trial(self.workload, trial)
+
+
+def all_failed(failed: Sequence[Trial]) -> str:
+    causes = Counter(f"{trial.status} ({trial.error})" if trial.error else trial.status for trial in failed)
+    listed = "; ".join(f"{count} x {cause}" for cause, count in causes.most_common(3))
+    return f"every candidate failed. The commonest causes: {listed}."
