@@ -20,9 +20,9 @@ from search.compiler import compile_plan
 from search.runner import Final
 from space.device import INTERPRETER, Device, query_device
 from space.knobs import Config
-from space.launcher import Launcher, make_launcher
+from space.launcher import make_launcher
 from space.plan import describe, with_free_lengths
-from space.protocol import Operator
+from space.protocol import Launcher, Operator
 from space.registry import find_operator
 from space.schedule import Rival, Timing
 from space.workload import Workload

@@ -13,9 +13,10 @@ import signal
 import socket
 import sys
 import threading
-import traceback
 from multiprocessing.connection import Connection
 from typing import NoReturn
+
+from space.errors import summary
 
 _PR_SET_PDEATHSIG = 1
 
@@ -64,14 +65,6 @@ def _work(channel_fd: int, output_fd: int, niceness: int) -> NoReturn:
             try:
                 channel.send((None, getattr(importlib.import_module(module), name)(*args)))
             except Exception as error:
-                channel.send((type(error).__name__, _summary(error)))
+                channel.send((type(error).__name__, summary(error)))
     finally:
         os._exit(0)
-
-
-def _summary(error: BaseException) -> str:
-    """The innermost cause: Triton wraps it in listings of the source."""
-    while error.__cause__ is not None:
-        error = error.__cause__
-    lines = str(error).strip().splitlines() or traceback.format_exception_only(error)
-    return (lines[-1] if "Compil" in type(error).__name__ else lines[0]).strip()[:300]

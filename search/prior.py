@@ -14,7 +14,7 @@ from space.knobs import Config
 from space.protocol import Operator
 from space.workload import Workload
 
-P = dict(belief=0.7, prior_n=6, sharp=6.0)
+P = dict(belief=0.7, prior_n=6, sharp=3.0, full=0.5)
 
 
 @dataclass(frozen=True)
@@ -27,24 +27,24 @@ class Prior:
     def predict(self, configs: Sequence[Config]) -> tuple[np.ndarray, np.ndarray]:
         """Relative speeds and hazards, each [configs, sources]."""
         if not self.sources:
-            return np.zeros((len(configs), 0)), np.zeros((len(configs), 0))
+            return np.zeros((len(configs), 0), np.float32), np.zeros((len(configs), 0), np.float32)
         table = featurize(self.op, self.workload, self.device, configs)
         speeds, hazards = zip(*(source.predict(table) for source in self.sources), strict=True)
         return np.stack(speeds, 1), np.stack(hazards, 1)
 
-    def weigh(self, predicted: np.ndarray, measured: np.ndarray) -> tuple[np.ndarray, float]:
+    def weigh(self, predicted: np.ndarray, measured: np.ndarray) -> np.ndarray:
         """Each source's share of the prior, and how far to believe the prior, from 0 to 1.
 
         Shares start from how similar the GPUs are, and then follow how well each ranks what was measured.
         """
         if not self.sources:
-            return np.zeros(0), 0.0
+            return np.zeros(0, np.float32)
         similarity = np.array([self.device.similarity(source.device) for source in self.sources])
         n = len(measured)
         agreement = (P["belief"] * P["prior_n"] + n * _rank_correlation(predicted, measured)) / (P["prior_n"] + n)
         shares = similarity * np.exp(P["sharp"] * agreement)
         shares /= shares.sum()
-        return shares, float(np.clip(shares @ agreement / P["belief"], 0, 1))
+        return (shares * np.clip(shares @ agreement / P["full"], 0, 1)).astype(np.float32)
 
 
 def _rank_correlation(columns: np.ndarray, target: np.ndarray) -> np.ndarray:

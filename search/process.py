@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-_NOISE = 0.02  # a share of the prior variance
+P = dict(noise=0.005)  # a share of the prior variance
 
 
 class Process:
@@ -18,7 +18,6 @@ class Process:
     def __init__(self, inputs: np.ndarray, capacity: int) -> None:
         """`inputs` has a row per candidate, in units of the length scale."""
         self.points: list[int] = []
-        self.capacity = capacity
         self._inputs = inputs.astype(np.float32)
         self._norms = (self._inputs**2).sum(1)
         self._whiten = np.zeros((capacity, capacity), np.float32)  # the inverse of the points' Cholesky factor
@@ -28,7 +27,7 @@ class Process:
     def add_point(self, candidate: int) -> None:
         n, size = len(self.points), len(self.variance)
         known = self._cross[:n, candidate]
-        scale = np.sqrt(max(self.variance[candidate], 0) + _NOISE)
+        scale = np.sqrt(max(self.variance[candidate], 0) + P["noise"])
         row = (self._covariance([candidate], slice(None))[0] - known @ self._cross[:n, :size]) / scale
         self._whiten[n, :n], self._whiten[n, n] = -(known @ self._whiten[:n, :n]) / scale, 1 / scale
         self._cross[n, :size] = row
@@ -45,14 +44,13 @@ class Process:
         self._cross[:n, new] = self._whiten[:n, :n] @ self._covariance(self.points, new)
         self.variance = np.concatenate([self.variance, 1 - (self._cross[:n, new] ** 2).sum(0)])
 
-    def whiten(self, values: np.ndarray) -> np.ndarray:
-        """Values at the points, decorrelated."""
-        n = len(self.points)
-        return self._whiten[:n, :n] @ values.astype(np.float32)
-
-    def mean(self, whitened: np.ndarray) -> np.ndarray:
-        """The posterior mean at every candidate."""
-        return whitened @ self._cross[: len(self.points), : len(self.variance)]
+    def mean(self, values: np.ndarray) -> np.ndarray:
+        """The posterior mean at every candidate, given a value for each point. NaN stands for "as expected"."""
+        n, pending = len(self.points), np.isnan(values)
+        whitened = self._whiten[:n, :n] @ np.where(pending, 0, values).astype(np.float32)
+        for at in np.flatnonzero(pending):
+            whitened -= self._whiten[:n, at] * (whitened[at] / self._whiten[at, at])
+        return whitened @ self._cross[:n, : len(self.variance)]
 
     def _covariance(self, points: list[int], candidates: slice) -> np.ndarray:
         """Matérn 3/2."""

@@ -48,6 +48,10 @@ class SpaceSampler(optuna.samplers.BaseSampler):
                 return config
         raise Exhausted
 
+    def begin(self, config: Config) -> None:
+        """Note that `config` is being measured."""
+        self.taken.add(config_key(config))
+
     def observe(self, config: Config, time_us: float | None) -> None:
         """Learn a trial's time, or that it failed."""
 
@@ -60,7 +64,7 @@ class SpaceSampler(optuna.samplers.BaseSampler):
 
     def sample_relative(self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]) -> dict:
         config = self._queue.popleft() if self._queue else self.propose(study, trial)
-        self.taken.add(config_key(config))
+        self.begin(config)
         return dict(config)
 
     def sample_independent(self, study: Study, trial: FrozenTrial, param_name: str, param_distribution: Any) -> Any:

@@ -6,14 +6,13 @@ import itertools
 import math
 import statistics
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
 import torch
 
-METHOD = "median of CUDA graph replays over rotating inputs and outputs"
+METHOD = "median of CUDA graph replays over rotating inputs"
 _GRAPH_US = 800  # long enough that the gap between two replays is lost in it
 
 
@@ -42,9 +41,8 @@ class Timer:
         return statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(marks)) * 1e3 / self._calls
 
     def _cycle(self) -> None:
-        results: deque[Any] = deque(maxlen=len(self._inputs))  # held, or every call would write the same memory
         for call in itertools.islice(itertools.cycle(self._inputs), self._calls):
-            results.append(self._function(call))
+            self._function(call)
 
 
 def alternate(timers: Sequence[Timer], rounds: int) -> list[list[float]]:

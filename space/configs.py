@@ -100,14 +100,14 @@ class Space:
     def closest(self, config: Config, keep: Config | None = None) -> Config | None:
         """The valid config that is fewest steps from `config` and has the values in `keep`."""
         keep = keep or {}
-        start = self._complete({**config, **keep})
+        start = self.complete({**config, **keep})
         queue, seen = deque([start]), {config_key(start)}
         while queue and len(seen) < _REPAIR_STEPS:
             candidate = queue.popleft()
             if keep.items() <= candidate.items() and self._allows(candidate):
                 return candidate
             for other in self._steps(candidate, keep):
-                other = self._complete({**other, **keep})
+                other = self.complete({**other, **keep})
                 if (key := config_key(other)) not in seen:
                     seen.add(key)
                     queue.append(other)
@@ -116,7 +116,8 @@ class Space:
     def _allows(self, config: Config) -> bool:
         return all(constraint.holds(config) for constraint in self.constraints)
 
-    def _complete(self, partial: Config) -> Config:
+    def complete(self, partial: Config) -> Config:
+        """An allowed value for every knob that applies, near those given. Constraints are not looked at."""
         config: dict[str, Value] = {}
         for knob in self.knobs:
             if knob.applies(config):
@@ -128,7 +129,7 @@ class Space:
             if knob.name in config and knob.name not in frozen:
                 for value in knob.neighbours(config[knob.name]):
                     stepped = {**config, knob.name: value}
-                    yield self._complete(stepped) if knob.name in self._switches else stepped
+                    yield self.complete(stepped) if knob.name in self._switches else stepped
 
     @cached_property
     def _switches(self) -> frozenset[str]:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import lru_cache
+from types import CodeType
 from typing import Any
 
 import torch
 import triton
 
 from space.plan import Call, Plan, Size, Spec
-
-Launcher = Callable[[Call], torch.Tensor]
+from space.protocol import Launcher
 
 
 def make_launcher(
@@ -25,7 +26,7 @@ def make_launcher(
 
     def text(value: Any) -> str:
         if isinstance(value, Spec):
-            return value.name
+            return f"{value.name}.data_ptr()" if device.type == "cuda" else value.name
         if isinstance(value, Size):
             return value.text
         scope[name := f"_{len(scope)}"] = value
@@ -53,5 +54,10 @@ def make_launcher(
         else:
             lines.append(f"{text(launch.kernel)}[{grid}]({listed(launch.values)})")
     lines.append(f"return {plan.output.name}")
-    exec("def launch(_call):\n    " + "\n    ".join(lines), scope)
+    exec(_compiled("def launch(_call):\n    " + "\n    ".join(lines)), scope)
     return scope["launch"]
+
+
+@lru_cache(maxsize=256)
+def _compiled(source: str) -> CodeType:
+    return compile(source, "<tiletune launcher>", "exec")

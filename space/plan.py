@@ -99,6 +99,7 @@ class Plan:
     output: Spec
     launches: tuple[Launch, ...]
     scratch: tuple[Spec, ...] = ()
+    limits: tuple[tuple[Any, int], ...] = ()  # the plan holds while each of these sizes is from 1 to its limit
 
 
 def describe(call: Call) -> Call:

@@ -16,6 +16,8 @@ from space.workload import Field, Shape, Workload, brief, complete_shape
 if TYPE_CHECKING:
     from torch import Tensor
 
+Launcher = Callable[[Call], "Tensor"]
+
 
 @dataclass(frozen=True)
 class Work:
@@ -61,7 +63,7 @@ class Operator(Protocol):
     def reference(self, call: Call) -> tuple[Tensor, Tensor]:
         """The result in f64, and how far from it each element of a right result may be."""
 
-    def rivals(self) -> Mapping[str, Callable[[Call], Tensor]]:
+    def rivals(self) -> Mapping[str, Launcher]:
         """Others' kernels for the same work. "torch" is the one that the dispatcher can fall back to."""
 
 
@@ -70,7 +72,7 @@ class Frontend(Protocol):
 
     TORCH: Callable[..., Tensor]  # the function that it stands in for
     SCHEMA: str  # a call's fields, as torch.library spells them
-    CALL: Callable[..., Call]
+    CALL: Callable[..., Call]  # its first field is a tensor
 
     def bind(self, *args: Any, **kwargs: Any) -> Call | str:
         """TORCH's arguments as a call, or why they go to PyTorch. Runs on every call, and under Dynamo."""
@@ -93,6 +95,9 @@ class Frontend(Protocol):
     def fallback(self, call: Call) -> Tensor: ...
 
     def empty_result(self, call: Call) -> Tensor: ...
+
+    def read_by_backward(self, needed: tuple[bool, ...]) -> tuple[str, ...]:
+        """The fields whose contents the gradients depend on."""
 
     def backward(self, call: Call, grad: Tensor, needed: tuple[bool, ...]) -> Mapping[str, Tensor]:
         """Gradients by field, for those that are `needed`."""

@@ -8,9 +8,10 @@ import pkgutil
 import sys
 from functools import cache
 from pathlib import Path
+from typing import cast
 
 from space.errors import InputError, unknown
-from space.protocol import Operator
+from space.protocol import Frontend, Operator
 
 _PACKAGE = "tiletune.kernels"
 
@@ -34,6 +35,10 @@ def find_operator(name: str) -> Operator:
     if name not in operator_names():
         raise unknown("operator", name, operator_names())
     return importlib.import_module(f"{_PACKAGE}.{name}").OPERATOR
+
+
+def find_frontend(name: str) -> Frontend:
+    return cast(Frontend, importlib.import_module(f"{_PACKAGE}.{name}.frontend"))
 
 
 def built_in(name: str) -> Operator | None:

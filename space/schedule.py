@@ -11,6 +11,7 @@ from space.device import Device, device_named
 from space.errors import InputError, unknown
 from space.files import located, locked, read_versioned, take, take_values, write_entries
 from space.knobs import Config
+from space.registry import built_in
 from space.workload import Shape, Workload
 
 FORMAT = 1
@@ -124,7 +125,7 @@ def read_schedules(path: Path) -> list[Schedule]:
 
 
 def write_schedules(path: Path, schedules: Iterable[Schedule]) -> None:
-    write_entries(path, FORMAT, schedules=[schedule.to_json() for schedule in schedules])
+    write_keeping_overrides(path, schedules, {})
 
 
 def best_of(schedules: Iterable[Schedule]) -> list[Schedule]:
@@ -145,8 +146,12 @@ def update_schedules(path: Path, schedules: Iterable[Schedule]) -> None:
     with locked(path):
         document = read_existing(path)
         merged = best_of([*parse_schedules(document.get("schedules", []), path), *schedules])
-        overrides = {"overrides": document["overrides"]} if "overrides" in document else {}
-        write_entries(path, FORMAT, **overrides, schedules=[schedule.to_json() for schedule in merged])
+        write_keeping_overrides(path, merged, document)
+
+
+def write_keeping_overrides(path: Path, schedules: Iterable[Schedule], existing: dict[str, Any]) -> None:
+    overrides = {"overrides": existing["overrides"]} if "overrides" in existing else {}
+    write_entries(path, FORMAT, **overrides, schedules=[schedule.to_json() for schedule in schedules])
 
 
 def read_existing(path: Path) -> dict[str, Any]:
@@ -160,8 +165,6 @@ def read_existing(path: Path) -> dict[str, Any]:
 
 def is_current(schedule: Schedule) -> bool:
     """False if the kernel is known to have been edited since."""
-    from space.registry import built_in
-
     op = built_in(schedule.op)
     if op is None or schedule.config is None or schedule.kernel_hash is None:
         return True

@@ -1,0 +1,60 @@
+"""tiletune: Triton operators with tuned schedules, each choice explained and overridable.
+
+The names in `__all__` are the Python interface. They are imported on first use, so that importing
+tiletune costs nothing and an operator can be loaded without the dispatcher.
+"""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch.nn.functional import embedding_bag
+
+    from search.minimize import minimize
+    from space.errors import TiletuneError
+    from tiletune.dispatch.journal import decisions
+    from tiletune.dispatch.library import load
+    from tiletune.dispatch.models import accelerate, record
+    from tiletune.dispatch.scope import override
+
+__version__ = "0.1.0"
+__all__ = ["TiletuneError", "accelerate", "decisions", "embedding_bag", "load", "minimize", "override", "record"]
+
+_OPERATORS = ("embedding_bag",)
+_HOMES = {
+    "TiletuneError": "space.errors",
+    "accelerate": "tiletune.dispatch.models",
+    "decisions": "tiletune.dispatch.journal",
+    "load": "tiletune.dispatch.library",
+    "minimize": "search.minimize",
+    "override": "tiletune.dispatch.scope",
+    "record": "tiletune.dispatch.models",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'tiletune' has no attribute {name!r}")
+    _require("space", *(("costmodel", "search") if name == "minimize" else ()))
+    if name in _OPERATORS:
+        value = importlib.import_module("tiletune.dispatch.function").tuned_function(name)
+    else:
+        value = getattr(importlib.import_module(_HOMES[name]), name)
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+def _require(*packages: str) -> None:
+    """Our other packages have common names. Say so if a user's file takes the place of one."""
+    for package in packages:
+        spec = importlib.util.find_spec(package)
+        if spec and spec.origin and Path(spec.origin).resolve().parents[1] != Path(__file__).resolve().parents[1]:
+            raise ImportError(f"{spec.origin} hides tiletune's package {package!r}. Rename it, or run from elsewhere.")

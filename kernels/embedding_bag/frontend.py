@@ -48,6 +48,8 @@ def bind(
         return "the arguments are not a 2-D table, a mode, and 1-D indices with offsets or 2-D ones without"
     if mode == "max" and (scale_grad_by_freq or sparse or (weight.requires_grad and torch.is_grad_enabled())):
         return "the gradient of mode='max' needs PyTorch's forward"
+    if sparse and weight.requires_grad and torch.compiler.is_compiling():
+        return "torch.compile cannot trace our sparse gradient"
     if padding_idx is not None:
         if type(padding_idx) is not int or not -weight.shape[0] <= padding_idx < weight.shape[0]:
             return "padding_idx is not a row of the table"
@@ -144,10 +146,16 @@ def empty_result(call: BagCall) -> Tensor:
     return call.weight.new_empty((_bags(call), call.weight.shape[1]))
 
 
+def read_by_backward(needed: tuple[bool, ...]) -> tuple[str, ...]:
+    return ("indices", "offsets", "per_sample_weights", *(["weight"] if needed[3] else []))
+
+
 def backward(call: BagCall, grad: Tensor, needed: tuple[bool, ...]) -> dict[str, Tensor]:
     """PyTorch's backward kernels, given what its forward would have saved for them."""
     weight, scales, mode = call.weight, call.per_sample_weights, _MODES.index(call.mode)
-    indices, offsets = call.indices.reshape(-1), _starts(call)
+    indices, offsets = _flattened(call)
+    if call.include_last_offset:  # indices after the last offset are in one more bag, whose gradient is zero
+        offsets, grad = call.offsets, torch.nn.functional.pad(grad, (0, 0, 0, 1))
     index_type = torch.promote_types(indices.dtype, offsets.dtype)
     indices, offsets = indices.to(index_type), offsets.to(index_type)
     positions = torch.arange(indices.shape[0], dtype=index_type, device=indices.device)

@@ -24,6 +24,8 @@ def inputs(workload: Workload, like: BagCall, device: Any) -> Iterator[BagCall]:
     def uniform(*shape: int) -> Tensor:
         return torch.rand(shape, generator=rng, device=device, dtype=torch.float64)
 
+    if max(rows, bags * length) > torch.iinfo(index).max:
+        raise ValueError("that many rows or indices need index=i64")
     weight = None
     while True:
         if weight is None or weight.nbytes < _SHARED_TABLE_BYTES:

@@ -57,8 +57,6 @@ def work(workload: Workload) -> Work:
         raise InputError("2-D input cannot be ragged. Use input=offsets.")
     bags, dim = workload.size("bags"), workload.size("dim")
     count = bags * workload.size("length")
-    if shape["index"] == "i32" and max(count, workload.size("rows")) >= 2**31:
-        raise InputError("that many rows or indices need index=i64.")
     item, index = DTYPE_BYTES[str(shape["dtype"])], DTYPE_BYTES[str(shape["index"])]
     besides_table = count * (index + item * bool(shape["weighted"])) + bags * dim * item
     return Work(

@@ -1,0 +1,86 @@
+"""The dispatcher's cost on a GPU: host time beside hand-written wrappers, and 10,000 distinct shapes.
+
+    python benchmarks/dispatch.py
+"""
+
+import random
+import resource
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+import tiletune
+from search.timing import host_us
+from tiletune.kernels.embedding_bag.kernel import embedding_bag_whole
+
+
+@triton.jit
+def smallest_kernel(out, weight, indices, offsets, bags, count, DIM: tl.constexpr, ROWS: tl.constexpr):
+    """As few arguments as the job allows, which makes Triton's launch as cheap as it gets."""
+    bag, columns = tl.program_id(0), tl.arange(0, DIM)
+    end = tl.load(offsets + bag + 1, mask=bag + 1 < bags, other=count)
+    total = tl.zeros([DIM], tl.float32)
+    for first in range(tl.load(offsets + bag), end, ROWS):
+        at = first + tl.arange(0, ROWS)
+        rows = tl.load(indices + at, mask=at < end, other=0)
+        total += tl.sum(tl.load(weight + rows[:, None] * DIM + columns, mask=(at < end)[:, None], other=0.0), 0)
+    tl.store(out + bag * DIM + columns, total)
+
+
+def smallest_wrapper(indices: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
+    out = torch.empty((offsets.shape[0], weight.shape[1]), dtype=weight.dtype, device=weight.device)
+    smallest_kernel[(offsets.shape[0],)](out, weight, indices, offsets, offsets.shape[0], indices.shape[0], 128, 8)
+    return out
+
+
+def same_kernel_wrapper(indices: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
+    (rows, dim), bags, count = weight.shape, offsets.shape[0], indices.shape[0]
+    out = torch.empty((bags, dim), dtype=weight.dtype, device=weight.device)
+    embedding_bag_whole[(bags,)](
+        out, weight, indices, offsets, None, rows, bags, count, bags, count // bags, 0, dim // 4, dim // 4, 1, 1,
+        False, 4, "sum", False, 128, 1, 1, 8, False, num_warps=1, debug=True, sanitize_overflow=False,
+    )  # fmt: skip
+    return out
+
+
+def host_times() -> None:
+    weight = torch.randn(4_000_000, 128, device="cuda")
+    args = torch.randint(len(weight), (16384 * 32,), device="cuda"), weight, torch.arange(16384, device="cuda") * 32
+    calls: dict[str, Callable[[], Tensor]] = {
+        "tiletune.embedding_bag": lambda: tiletune.embedding_bag(*args, mode="sum"),
+        "a wrapper of the same kernel": lambda: same_kernel_wrapper(*args),
+        "a wrapper of a minimal kernel": lambda: smallest_wrapper(*args),
+        "PyTorch": lambda: torch.nn.functional.embedding_bag(*args, mode="sum"),
+    }
+    for call in calls.values():
+        torch.testing.assert_close(call(), calls["PyTorch"]())
+    rounds = [[host_us(call) for call in calls.values()] for _ in range(15)]
+    for name, readings in zip(calls, zip(*rounds, strict=True), strict=True):
+        print(f"{name}: {statistics.median(readings):.1f} µs of host time")
+    print(tiletune.decisions()[-1])
+
+
+def many_shapes() -> None:
+    compiles: list[object] = []
+    triton.knobs.runtime.jit_post_compile_hook = lambda **details: compiles.append(details["key"])
+    tables = [torch.randn(100_000, dim, device="cuda") for dim in (64, 128)]
+    indices, rng = torch.randint(100_000, (20_000 * 200,), device="cuda"), random.Random(0)
+    start = time.perf_counter()
+    for done, bags in enumerate(rng.sample(range(1, 20_000), 10_000), 1):
+        length = rng.randint(1, 200)
+        offsets = torch.arange(bags, device="cuda") * length
+        tiletune.embedding_bag(indices[: bags * length], rng.choice(tables), offsets, mode="sum")
+        if done % 2500 == 0:
+            peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+            print(f"{done} shapes: {len(compiles)} binaries, peak {peak_mb} MB, {time.perf_counter() - start:.1f} s")
+
+
+if __name__ == "__main__":
+    print(torch.cuda.get_device_name())
+    host_times()
+    many_shapes()

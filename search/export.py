@@ -1,0 +1,139 @@
+"""The `export` command."""
+
+from __future__ import annotations
+
+import importlib.util
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from costmodel.runlog import SHIPPED, find_logs, read_runs, user_runs
+from space.device import find_device
+from space.errors import InputError, unknown
+from space.files import check_writable, write_atomically
+from space.knobs import show
+from space.lending import fitted, serving_each
+from space.protocol import Operator, label
+from space.registry import built_in, operator_names
+from space.schedule import (
+    Schedule,
+    best_of,
+    is_current,
+    parse_schedules,
+    read_existing,
+    read_schedules,
+    write_keeping_overrides,
+)
+from space.terminal import Terminal, json_option, run
+
+_FORMATS = {".py": "python", ".h": "c"}
+_log = logging.getLogger("tiletune")
+
+
+@click.command()
+@click.option("--out", type=Path, metavar="FILE", help="NAME.json (the default is schedules.json), NAME.py or NAME.h.")
+@click.option("--op", metavar="NAME", help="Only this operator.")
+@click.option("--gpu", metavar="NAME", help="Only this GPU.")
+@click.option("--shipped", is_flag=True, help="Also the schedules that come with tiletune.")
+@click.option("--from", "source", type=Path, metavar="FILE", help="Take the schedules from this file.")
+@click.option("--runs", is_flag=True, help="Write your measured runs to a folder, as a contribution to data/.")
+@json_option
+def export(
+    out: Path | None, op: str | None, gpu: str | None, shipped: bool, source: Path | None, runs: bool, as_json: bool
+) -> None:
+    """Write the winners of your runs as JSON, as one Python file, or as compiled kernels with a C header."""
+    terminal = Terminal(as_json)
+    if runs:
+        from costmodel.contribution import write_contribution
+
+        written = write_contribution(out or Path("contribution"), op, gpu)
+        terminal.say(f"Wrote {len(written)} run logs to {out or 'contribution'}. They go in data/runs/.")
+        terminal.result({"files": [str(path) for path in written]})
+        return
+    out = out or Path("schedules.json")
+    check_writable(out)
+    everything = read_schedules(source) if source else verdicts(shipped)
+    chosen = select(everything, op, gpu)
+    if (kind := _FORMATS.get(out.suffix.lower(), "json")) == "json":
+        files = [_write_json(out, chosen, everything)]
+    else:
+        chosen, files = _write_code(out, kind, chosen)
+    rows = [(s.op, s.device.name, _label(s), s.source, f"{s.time_us:.2f}" if s.time_us else "") for s in chosen]
+    terminal.table(("operator", "GPU", "shape", "source", "µs"), rows, left=4)
+    terminal.say(f"Wrote {len(chosen)} schedule{'s' * (len(chosen) != 1)} to {' and '.join(map(str, files))}.")
+    terminal.result({"format": kind, "files": list(map(str, files)), "schedules": [s.to_json() for s in chosen]})
+
+
+def verdicts(shipped: bool = False) -> list[Schedule]:
+    """The best verdict for each workload and GPU among the user's runs, or else among the shipped ones."""
+    own = _verdicts_in(user_runs())
+    if not own and not shipped:
+        _log.info("No run of yours has a verdict yet, so these are the schedules that come with tiletune.")
+    return best_of([*(_verdicts_in(SHIPPED / "runs") if shipped or not own else []), *own])
+
+
+def select(schedules: Sequence[Schedule], op: str | None, gpu: str | None) -> list[Schedule]:
+    if op and op not in (known := dict.fromkeys([*operator_names(), *(s.op for s in schedules)])):
+        raise unknown("operator", op, known)
+    device = find_device(gpu, tuple(s.device for s in schedules)) if gpu else None
+    chosen = [s for s in schedules if op in (None, s.op) and (device is None or s.device.same_model(device))]
+    if not chosen:
+        there = ", ".join(dict.fromkeys(f"{s.op} on the {s.device.name}" for s in schedules)) or "none"
+        raise InputError(f"no schedule matches. There are: {there}. Run `tiletune tune` first, or add --shipped.")
+    for schedule in chosen:
+        if not is_current(schedule):
+            _log.warning("the kernel was edited after %s was tuned. Tune it again.", schedule.workload)
+    return chosen
+
+
+def _verdicts_in(folder: Path) -> list[Schedule]:
+    return [run.verdict for run in read_runs(find_logs([folder]), trials=False) if run.verdict]
+
+
+def _write_json(out: Path, chosen: Sequence[Schedule], everything: Sequence[Schedule]) -> Path:
+    """What is in the file and could not be exported again stays: overrides, and schedules from elsewhere."""
+    existing = read_existing(out)
+    ours = {(s.workload, s.device.slug) for s in everything}
+    before = parse_schedules(existing.get("schedules", []), out)
+    if foreign := [s for s in before if (s.workload, s.device.slug) not in ours]:
+        _log.info("Kept %d schedules in %s that are not among these.", len(foreign), out)
+    picked = {(s.workload, s.device.slug) for s in chosen}
+    rivals = [s for s in before if (s.workload, s.device.slug) in picked]
+    write_keeping_overrides(out, best_of([*foreign, *rivals, *chosen]), existing)
+    return out
+
+
+def _write_code(out: Path, kind: str, chosen: Sequence[Schedule]) -> tuple[list[Schedule], list[Path]]:
+    runnable: dict[Operator, Sequence[Schedule]] = {}
+    for name in dict.fromkeys(schedule.op for schedule in chosen):
+        if op := built_in(name):
+            own = [s for s in chosen if s.op == name and s.config and fitted(op, s.config, s.shape, s.device) == s.config]
+            runnable |= {op: serving_each(op, own)} if own else {}
+    if not runnable:
+        raise InputError("none of these schedules is a valid config of a built-in operator. Export them as JSON.")
+    if kind == "python":
+        from search.exports.python import python_source
+
+        texts = {out: python_source(runnable)}
+    elif importlib.util.find_spec("triton") is None:
+        raise InputError("compiling kernels needs Triton, which is not installed.")
+    else:
+        from search.exports.c import c_sources
+
+        texts = dict(zip((out, out.with_suffix(".c")), c_sources(runnable, out), strict=True))
+    for path in texts:
+        if path.is_file() and path.stat().st_size and b"by tiletune" not in path.read_bytes()[:200]:
+            raise InputError(f"{path} exists and is not an export of tiletune's. Name another file.")
+    for path, text in texts.items():
+        write_atomically(path, text)
+    return [schedule for own in runnable.values() for schedule in own], list(texts)
+
+
+def _label(schedule: Schedule) -> str:
+    return label(op, schedule.shape) if (op := built_in(schedule.op)) else show(schedule.shape)
+
+
+if __name__ == "__main__":
+    run(export, "python -m search.export")

@@ -1,0 +1,1 @@
+"""Schedules in forms that need no tiletune at run time."""

@@ -1,0 +1,24 @@
+"""Compiles for a GPU that need not be here: for each named workload, a random config and the dispatcher's choice.
+
+A script, because a process that interprets kernels cannot compile them.
+"""
+
+import random
+import sys
+
+from search.compiler import compile_plan
+from space.device import find_device
+from space.protocol import parse_workload
+from space.registry import find_operator
+from space.workload import visible
+from tiletune.dispatch.library import open_library
+from tiletune.dispatch.resolver import Resolver
+
+op, device, rng = find_operator(sys.argv[1]), find_device(sys.argv[2]), random.Random(sys.argv[2])
+library, compiled = open_library(op), 0
+for name in op.workloads:
+    workload = parse_workload(op, name)
+    first_choice = Resolver(library, visible(op.fields, workload.shape), device, eager=False).resolve(lambda _: None)
+    for config in [first_choice.config, *op.space(workload, device).sample(rng, 1)]:
+        compiled += len(compile_plan(op.plan(op.describe(workload), config, device), device))  # checks shared memory
+print(compiled)

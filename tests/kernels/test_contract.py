@@ -1,0 +1,136 @@
+"""What every operator must pass before its data is collected. Its folder here gives samples, and its own cases."""
+
+import importlib
+import random
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import tiletune
+from search.bench import compare
+from space.device import catalogue
+from space.plan import describe
+from space.protocol import label, make_workload, parse_workload
+from space.registry import find_frontend, find_operator, operator_names
+from tests.support import DEVICE, ON_GPU, ROOT, WHERE, assert_right, launcher, python
+
+
+@pytest.fixture(params=operator_names())
+def op(request):
+    return find_operator(request.param)
+
+
+def samples(op):
+    return importlib.import_module(f"tests.kernels.{op.name}.samples")
+
+
+def typical(op):
+    workload = make_workload(op, samples(op).TYPICAL)
+    return workload, op.inputs(workload, WHERE)
+
+
+def each_variant(op, workload):
+    return list({c.get("variant"): c for c in op.space(workload, DEVICE).sample(random.Random(0), 60)}.values())
+
+
+@pytest.mark.parametrize("part", range(4))
+@settings(max_examples=25, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
+@given(data=st.data())
+def test_any_config_matches_the_reference_and_pytorch(op, part, data):
+    workload = make_workload(op, data.draw(samples(op).shapes()))
+    (config,) = op.space(workload, DEVICE).sample(random.Random(4 * data.draw(st.integers(0, 2**30)) + part), 1)
+    call = next(op.inputs(workload, WHERE))
+    assert_right(op, call, config)
+    # PyTorch's CPU kernels add halves in half precision, so it gets the same values in f64.
+    exact = {k: v.double() for k, v in call._asdict().items() if torch.is_tensor(v) and v.is_floating_point()}
+    compare(op.rivals()["torch"](call._replace(**exact)), *op.reference(call))
+
+
+def test_inputs_are_as_described(op):
+    workload, calls = typical(op)
+    call, front = next(calls), find_frontend(op.name)
+    assert describe(call) == op.describe(workload)
+    assert front.shape(call) | front.traits(call) == workload.shape
+
+
+def sliced(tensor):
+    return torch.stack([tensor, tensor], -1)[..., 0]
+
+
+def misaligned(tensor):
+    return torch.cat([tensor.flatten()[:1], tensor.flatten()])[1:].view(tensor.shape)
+
+
+def transposed(tensor):
+    return tensor.transpose(0, -1).contiguous().transpose(0, -1)
+
+
+def padded(tensor):
+    return torch.cat([tensor, tensor[..., :1]], -1)[..., :-1]
+
+
+@pytest.mark.parametrize("layout", [sliced, misaligned, transposed, padded])
+def test_strides(op, layout):
+    workload, calls = typical(op)
+    call = next(calls)
+    moved = call._replace(**{name: layout(v) for name, v in call._asdict().items() if torch.is_tensor(v)})
+    for config in each_variant(op, workload):
+        with tiletune.override(op.name, config):
+            for each in (call, moved):  # the second must not be given the first one's binary
+                args, kwargs = samples(op).torch_arguments(each)
+                compare(getattr(tiletune, op.name)(*args, **kwargs), *op.reference(call))
+                assert tiletune.decisions()[-1].config == config
+
+
+def test_empty_inputs(op):
+    for call in samples(op).empty_calls(next(typical(op)[1])):
+        args, kwargs = samples(op).torch_arguments(call)
+        assert torch.equal(getattr(tiletune, op.name)(*args, **kwargs), op.rivals()["torch"](call))
+
+
+def test_offsets_past_32_bits(op):
+    call = samples(op).huge_call()
+    for config in each_variant(op, make_workload(op, find_frontend(op.name).shape(call))):
+        assert_right(op, call, config)
+
+
+def test_the_same_input_gives_the_same_bits(op):
+    workload, calls = typical(op)
+    call = next(calls)
+    for config in each_variant(op, workload):
+        launch = launcher(op, call, config)
+        first = launch(call)
+        assert all(torch.equal(first, launch(call)) for _ in range(50 if ON_GPU else 1))
+
+
+@pytest.mark.gpu
+def test_graph_capture(op):
+    workload, calls = typical(op)
+    for config in each_variant(op, workload):
+        call, graph = next(calls), torch.cuda.CUDAGraph()
+        launch = launcher(op, call, config)
+        with torch.cuda.graph(graph):
+            result = launch(call)
+        for held, fresh in zip(call, next(calls), strict=True):
+            if torch.is_tensor(held):
+                held.copy_(fresh)
+        graph.replay()
+        compare(result, *op.reference(call))
+
+
+def test_every_named_workload_has_a_space_and_a_default_on_every_gpu(op):
+    for name in op.workloads:
+        workload = parse_workload(op, name)
+        assert parse_workload(op, label(op, workload.shape)) == workload
+        for device in catalogue():
+            config = op.default(workload, device)
+            assert config in op.space(workload, device)
+            assert all(0 <= value < float("inf") for value in op.features(workload, device, config).values())
+
+
+@pytest.mark.parametrize("gpu", ["A100", "RTX 4090", "H100", "MI300X"])
+def test_compiles_for(op, gpu):
+    done = python(ROOT / "tests/kernels/compile_check.py", op.name, gpu)
+    assert int(done.stdout) >= 2 * len(op.workloads)

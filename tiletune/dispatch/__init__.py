@@ -1,0 +1,1 @@
+"""Chooses what runs for a call, runs it, and keeps the reasons."""

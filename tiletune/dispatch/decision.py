@@ -1,0 +1,59 @@
+"""What the dispatcher ran for a call, and why."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from space.device import Device
+from space.knobs import Config, show
+from space.schedule import Rival, Schedule, Timing
+from space.workload import Shape
+
+
+@dataclass(frozen=True)
+class Decision:
+    """`source` is override, tuned, nearest, transferred, default or torch. `config` is None if PyTorch runs.
+
+    The times are those of the schedule's own workload and GPU, which a borrowed one does not share.
+    """
+
+    op: str
+    shape: Shape
+    config: Config | None
+    source: str
+    reason: str
+    file: str | None = None
+    entry: int | None = None  # in that file's list, from 1
+    distance: float | None = None  # to a borrowed schedule's shape, in weighted doublings
+    expected_loss: float | None = None  # against tuning this shape; 0.03 is 3% slower. None if unknown.
+    device: Device | None = field(default=None, repr=False)
+    schedule: Schedule | None = field(default=None, repr=False)
+
+    @property
+    def gpu(self) -> str | None:
+        return self.device.name if self.device else None
+
+    @property
+    def time_us(self) -> float | None:
+        return self.schedule.time_us if self.schedule else None
+
+    @property
+    def runner_up(self) -> Timing | None:
+        return self.schedule.runner_up if self.schedule else None
+
+    @property
+    def rival(self) -> Rival | None:
+        return self.schedule.rival if self.schedule else None
+
+    def __str__(self) -> str:
+        what = "PyTorch" if self.config is None else show(self.config)
+        return f"{f'{self.op} {show(self.shape)}'.strip()} runs {what} [{self.source}]: {self.reason}"
+
+    def to_json(self) -> dict[str, Any]:
+        names = ("op", "gpu", "shape", "config", "source", "reason", "file", "entry", "time_us")
+        return {name: getattr(self, name) for name in (*names, "distance", "expected_loss")} | {
+            "evidence": self.schedule and self.schedule.source,
+            "runner_up": self.runner_up and asdict(self.runner_up),
+            "rival": self.rival and asdict(self.rival),
+        }

@@ -1,0 +1,115 @@
+"""An operator as a drop-in PyTorch function."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from space.plan import Call
+from space.registry import find_frontend, find_operator
+from tiletune.dispatch import journal, library, scope
+from tiletune.dispatch.autograd import Differentiable, register_custom_op
+from tiletune.dispatch.resolver import to_torch
+from tiletune.dispatch.routes import Route, make_route
+
+_MOST_ROUTES = 4096
+
+_lock = threading.RLock()
+_functions: dict[str, Callable[..., Tensor]] = {}
+
+
+class _Dispatcher:
+    def __init__(self, name: str) -> None:
+        self._op, self._front = find_operator(name), find_frontend(name)
+        self._routes: dict[tuple, Route] = {}
+        library.on_change.append(self._routes.clear)
+        journal.on_trim.append(self._routes.clear)
+
+    def run(self, call: Call) -> Tensor:
+        """This is the whole cost of a repeated call."""
+        within = scope.current.get()
+        key = self._front.signature(call), os.environ.get("TILETUNE_MODE"), within and within.overrides or None
+        route = self._routes.get(key) or self._add_route(key, call)
+        if route.in_graph and torch.cuda.is_current_stream_capturing():
+            route = route.in_graph
+        tally = route.tally
+        tally.calls += 1
+        tally.last = next(journal.clock)
+        if within:
+            for matched in within.matched:
+                matched.add(route.override)
+            for note in within.recorders:
+                note(self._op.name, call)
+        if route.launch is None:
+            return _in_torch(self._front.fallback, call)
+        if torch.is_grad_enabled():
+            for value in call:
+                if isinstance(value, Tensor) and value.requires_grad:
+                    return Differentiable.apply(self._front, route.launch, *call)
+        return route.launch(call)
+
+    def _add_route(self, key: tuple, call: Call) -> Route:
+        with _lock:
+            route = make_route(self._op, self._front, call, scope.now().overrides)
+            if len(self._routes) >= _MOST_ROUTES:
+                self._routes.clear()
+            self._routes[key] = route
+            return route
+
+
+def tuned_function(name: str) -> Callable[..., Tensor]:
+    with _lock:
+        if name not in _functions:
+            _functions[name] = _make_function(name)
+        return _functions[name]
+
+
+def _make_function(name: str) -> Callable[..., Tensor]:
+    front, run = find_frontend(name), _Dispatcher(name).run
+    bind, original, custom_op = front.bind, front.TORCH, register_custom_op(name, front, run)
+
+    def function(*args: Any, **kwargs: Any) -> Tensor:
+        call = bind(*args, **kwargs)
+        if torch.compiler.is_compiling():
+            if not isinstance(call, str):
+                return custom_op(*call)  # the choice is made each time the compiled code runs
+            _note_refusal(name, call)
+            return original(*args, **kwargs)
+        if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or torch._C._is_tracing():
+            call = "torch.func, forward-mode AD or torch.jit.trace is active"
+        if isinstance(call, str):
+            _note_refusal(name, call)
+            return _in_torch(original, *args, **kwargs)
+        return run(call)
+
+    function.__name__ = function.__qualname__ = name
+    function.__module__ = "tiletune"
+    function.__doc__ = f"{original.__module__}.{original.__name__}, run with a tuned schedule where one applies."
+    function.__signature__ = inspect.signature(bind).replace(return_annotation="Tensor")  # type: ignore[attr-defined]
+    return function
+
+
+def _note_refusal(name: str, why: str) -> bool:
+    tally = journal.tally_for(to_torch(name, {}, why))
+    tally.last = next(journal.clock)
+    return True
+
+
+# Dynamo runs such a function once, while it traces. torch.compiler.assume_constant_result sets the same mark, but
+# imports all of Dynamo.
+_note_refusal._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _in_torch(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """Call PyTorch in such a way that `accelerate` and `record` do not see the call a second time."""
+    if scope.current.get() is None:
+        return function(*args, **kwargs)
+    with scope.changed(dispatched=True, recorders=()):
+        return function(*args, **kwargs)

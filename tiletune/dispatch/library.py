@@ -1,0 +1,134 @@
+"""The schedule and override files in force."""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from space.device import Device
+from space.files import located, read_versioned
+from space.knobs import ConfigKey, config_key
+from space.lending import Lenders, fitted
+from space.protocol import Operator, make_workload
+from space.registry import built_in
+from space.schedule import FORMAT, Schedule, parse_schedules
+from space.store import standing_files
+from space.workload import Shape, visible
+from tiletune.dispatch.overrides import Override, override_from_json
+
+_log = logging.getLogger("tiletune")
+
+
+@dataclass(frozen=True)
+class File:
+    path: str
+    schedules: tuple[Schedule, ...]
+    overrides: tuple[Override, ...]
+
+    @classmethod
+    def read(cls, path: Path) -> File:
+        """Checks all of it, so that a mistake shows now and not at some later call."""
+        document = read_versioned(path, FORMAT, "schedules", "overrides")
+        schedules, overrides = parse_schedules(document.get("schedules", []), path), []
+        for at, schedule in enumerate(schedules):
+            if op := built_in(schedule.op):
+                with located(f"{path}, entry {at + 1}"):
+                    schedules[at] = replace(schedule, shape=make_workload(op, schedule.shape).shape)
+        for number, entry in enumerate(document.get("overrides", []), 1):
+            with located(f"{path}, override {number}"):
+                overrides.append(override_from_json(entry, str(path), number))
+        return cls(str(path), tuple(schedules), tuple(overrides))
+
+
+class Library:
+    """What some files hold for one operator. An earlier file comes first."""
+
+    def __init__(self, op: Operator, files: Sequence[File]) -> None:
+        self.op = op
+        self.overrides = tuple(override for file in files for override in file.overrides if override.op == op.name)
+        self._places: dict[int, tuple[str, int]] = {}
+        self._by_shape: dict[ConfigKey, list[list[Schedule]]] = defaultdict(list)
+        lending: dict[Device, dict[ConfigKey, Schedule]] = defaultdict(dict)
+        for file in files:
+            own: dict[ConfigKey, list[Schedule]] = defaultdict(list)
+            for number, schedule in enumerate(file.schedules, 1):
+                if schedule.op == op.name:
+                    self._places[id(schedule)] = file.path, number
+                    own[config_key(visible(op.fields, schedule.shape))].append(schedule)
+                    if schedule.source != "pinned" and self._is_valid(schedule):
+                        device = next((d for d in lending if d.same_model(schedule.device)), schedule.device)
+                        lending[device].setdefault(config_key(schedule.shape), schedule)
+            for key, schedules in own.items():
+                self._by_shape[key].append(schedules)
+        self.lenders = {device: Lenders(op, list(own.values())) for device, own in lending.items()}
+
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        groups = (group for groups in self._by_shape.values() for group in groups)
+        return tuple(dict.fromkeys(schedule.device for group in groups for schedule in group))
+
+    def exact(self, shape: Shape, device: Device) -> list[list[Schedule]]:
+        """Each file's schedules for this shape on this GPU."""
+        groups = self._by_shape.get(config_key(shape), [])
+        return [here for group in groups if (here := [s for s in group if _is_for(s.device, device)])]
+
+    def place(self, schedule: Schedule) -> tuple[str, int]:
+        """Its file, and its entry there."""
+        return self._places[id(schedule)]
+
+    def _is_valid(self, schedule: Schedule) -> bool:
+        return fitted(self.op, schedule.config or {}, schedule.shape, schedule.device) == schedule.config
+
+
+def _is_for(stored: Device, device: Device) -> bool:
+    """An entry written by hand may give only a name."""
+    return stored.same_model(device) or (not stored.arch and device.answers_to(stored.name))
+
+
+def open_library(op: Operator, first: Iterable[File] = ()) -> Library:
+    """The given files, then those in TILETUNE_SCHEDULES, the user's store and the shipped schedules."""
+    named = [Path(name) for name in os.environ.get("TILETUNE_SCHEDULES", "").split(os.pathsep) if name]
+    return Library(op, [*first, *map(File.read, [*named, *standing_files(op.name)])])
+
+
+# This process's files.
+
+_lock = threading.RLock()
+_loaded: list[File] = []
+_libraries: dict[str, Library] = {}
+matched: set[Override] = set()  # the overrides from files that have met a call
+on_change: list[Callable[[], None]] = []
+
+
+def load(path: str | os.PathLike[str]) -> None:
+    """Use a file of schedules or overrides from now on, ahead of all others. Raises if any of it is invalid."""
+    file = File.read(Path(path))
+    for name in sorted({schedule.op for schedule in file.schedules if built_in(schedule.op) is None}):
+        _log.warning("%s has schedules for %r, which is not one of this tiletune's operators", path, name)
+    with _lock:
+        _loaded[:] = [file, *(other for other in _loaded if other.path != file.path)]
+        _libraries.clear()
+        for forget in on_change:
+            forget()
+
+
+def current_library(op: Operator) -> Library:
+    """Files are read once, so that all threads of a process choose alike however the store changes."""
+    with _lock:
+        if op.name not in _libraries:
+            _libraries[op.name] = open_library(op, _loaded)
+        return _libraries[op.name]
+
+
+@atexit.register
+def _report_unmatched() -> None:
+    in_force = [each for source in (*_loaded, *_libraries.values()) for each in source.overrides]
+    for override in dict.fromkeys(in_force):
+        if override not in matched:
+            _log.warning("%s matched no call", override)

@@ -1,0 +1,87 @@
+"""Whole models, unchanged: list what they run, and run it tuned."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from space.files import check_writable
+from space.jobs import Job, write_jobs
+from space.plan import Call
+from space.protocol import make_workload
+from space.registry import find_frontend, find_operator, operator_names
+from space.workload import Workload
+from tiletune.dispatch import scope
+from tiletune.dispatch.function import tuned_function
+
+_log = logging.getLogger("tiletune")
+
+
+class _Accelerate(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._tuned = {find_frontend(name).TORCH: tuned_function(name) for name in operator_names()}
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        if func in self._tuned and (torch.compiler.is_compiling() or not scope.now().dispatched):
+            func = self._tuned[func]
+        return func(*args, **(kwargs or {}))
+
+
+class _Record(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._names = {find_frontend(name).TORCH: name for name in operator_names()}
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        if func not in self._names or torch.compiler.is_compiling():
+            return func(*args, **(kwargs or {}))
+        recorders = scope.now().recorders
+        with scope.changed(recorders=()):
+            result = func(*args, **(kwargs or {}))
+        if not isinstance(call := find_frontend(self._names[func]).bind(*args, **(kwargs or {})), str):
+            for note in recorders:
+                note(self._names[func], call)
+        return result
+
+
+@contextlib.contextmanager
+def accelerate() -> Iterator[None]:
+    """Within the block, PyTorch functions that have a tuned operator go through the dispatcher."""
+    with scope.changed(), _Accelerate():
+        yield
+
+
+@contextlib.contextmanager
+def record(path: str | os.PathLike[str]) -> Iterator[None]:
+    """List the workloads that the block runs in a file for `tiletune tune --workloads`.
+
+    It holds shapes, counts and traits, and nothing of any tensor's contents. Finding the traits waits for
+    the GPU, so a model is slower while it is recorded. If the block raises, the file is left as it was.
+    """
+    check_writable(Path(path))
+    calls: Counter[Workload] = Counter()
+
+    def note(name: str, call: Call) -> None:
+        front, where = find_frontend(name), call[0].device
+        if not front.refusal(call):
+            unreadable = where.type == "meta" or (where.type == "cuda" and torch.cuda.is_current_stream_capturing())
+            calls[make_workload(find_operator(name), front.shape(call) | ({} if unreadable else front.traits(call)))] += 1
+
+    with scope.changed(recorders=(note, *scope.now().recorders)), _Record():
+        yield
+    if not calls:
+        _log.warning("%s lists nothing: no call in the block is one that tiletune covers", path)
+    write_jobs(Path(path), (Job(workload.op, workload, count) for workload, count in calls.most_common()))

@@ -1,0 +1,136 @@
+"""Overrides: a user's own choice for an operator, optionally on one GPU or for a range of shapes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+from space.configs import Space
+from space.device import Device, device_named, find_device
+from space.errors import InputError, unknown
+from space.files import take, take_values
+from space.knobs import Config, ConfigKey, Value, config_key, show
+from space.protocol import Operator, make_workload
+from space.registry import built_in, operator_names
+from space.schedule import TORCH
+from space.workload import Field, Shape, find_field
+
+_KEYS = ("op", "gpu", "when", "config", "note")
+_ONE_OF_EACH_VENDOR = ("H100", "MI300X")
+
+
+@dataclass(frozen=True)
+class Condition:
+    """A field is one of `values`, or, for a size, from the first of them to the second."""
+
+    field: Field
+    values: tuple[Any, ...]
+
+    def holds(self, shape: Shape) -> bool:
+        value = shape[self.field.name]
+        return self.values[0] <= value <= self.values[1] if self.field.is_size else value in self.values
+
+    def __str__(self) -> str:
+        values = ["" if value == math.inf else str(value) for value in dict.fromkeys(self.values)]
+        return f"{self.field.name}={('..' if self.field.is_size else '|').join(values)}"
+
+
+@dataclass(frozen=True)
+class Override:
+    op: str
+    knobs: ConfigKey | None  # some or all of a config; None for PyTorch
+    when: tuple[Condition, ...] = ()
+    gpu: str | None = None
+    file: str | None = field(default=None, compare=False)
+    entry: int | None = field(default=None, compare=False)
+
+    def matches(self, op: str, shape: Shape, device: Device) -> bool:
+        on_gpu = self.gpu is None or device.answers_to(self.gpu)
+        return op == self.op and on_gpu and all(condition.holds(shape) for condition in self.when)
+
+    def apply(self, space: Space, base: Config) -> Config:
+        """The valid config nearest to `base` that has this override's knobs."""
+        knobs = dict(self.knobs or ())
+        problem = space.misfit(knobs)
+        if not problem and (config := space.closest(base, keep=knobs)):
+            return config
+        raise InputError(f"{self} is invalid: {problem or space.violation(space.complete({**base, **knobs}))}.")
+
+    def __str__(self) -> str:
+        where = f" in {self.file}, entry {self.entry}," if self.file else ""
+        scope = "".join([f" on the {self.gpu}" if self.gpu else "", " for " * bool(self.when)])
+        choice = "PyTorch" if self.knobs is None else show(dict(self.knobs))
+        return f"the override{where} of {self.op}{scope}{','.join(map(str, self.when))} to {choice}"
+
+
+def make_override(
+    op_name: str, config: Any, when: Mapping[str, Any] | None, gpu: str | None, where: tuple[str, int] | None = None
+) -> Override:
+    """Refuses at once what no shape could satisfy. The rest is checked for each shape that it meets."""
+    if (op := built_in(str(op_name).strip().lower())) is None:
+        raise unknown("operator", op_name, operator_names())
+    if isinstance(config, str) and config.strip().lower() in (TORCH, "pytorch"):
+        knobs = None
+    elif isinstance(config, Mapping) and config:
+        knobs = config_key(take_values({"config": dict(config)}, "config"))
+    else:
+        raise InputError(f"an override's config must be 'torch' or some knobs with their values, not {config!r}.")
+    conditions = tuple(_condition(find_field(op.fields, name), value) for name, value in (when or {}).items())
+    override = Override(op.name, knobs, conditions, gpu, *(where or ()))
+    if knobs is not None:
+        _check_possible(op, override)
+    return override
+
+
+def override_from_json(entry: Any, file: str, number: int) -> Override:
+    op = take(entry, "op", str)
+    if extra := entry.keys() - set(_KEYS):
+        raise unknown("key", min(extra), _KEYS)
+    when, gpu = take(entry, "when", dict, None), take(entry, "gpu", str, None)
+    return make_override(op, entry.get("config"), when, gpu, (file, number))
+
+
+def _condition(field: Field, given: Any) -> Condition:
+    if field.trait:
+        raise InputError(f"{field.name} describes the data, which dispatch does not read. Leave it out of 'when'.")
+    if not field.is_size:
+        return Condition(field, tuple(map(field.parse, given if isinstance(given, list | tuple | set) else [given])))
+    if isinstance(given, range) and given.step == 1:
+        given = given.start, given.stop - 1
+    elif isinstance(given, str) and ".." in given:
+        given = [end.strip() or None for end in given.split("..")]
+    elif not isinstance(given, list | tuple):
+        given = field.parse(given), given
+    if len(given) == 2:
+        low, high = field.parse(given[0] or 1), math.inf if given[1] is None else field.parse(given[1])
+        if int(low) <= float(high):
+            return Condition(field, (low, high))
+    raise InputError(f"{field.name} must be a size or a range from low to high, as 128, '1..4096' or [1, 4096].")
+
+
+@lru_cache(maxsize=256)
+def _check_possible(op: Operator, override: Override) -> None:
+    errors = []
+    for shape, device in _likely_cases(op, override):
+        workload = make_workload(op, shape)
+        try:
+            override.apply(op.space(workload, device), op.default(workload, device))
+            return
+        except InputError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def _likely_cases(op: Operator, override: Override) -> Iterator[tuple[dict[str, Value], Device]]:
+    named = device_named(override.gpu or "")
+    for shape in ({}, *op.workloads.values()):
+        moved = dict(make_workload(op, shape).shape)
+        for condition in override.when:
+            name, values = condition.field.name, condition.values
+            if not condition.holds(moved):
+                moved[name] = min(max(moved[name], values[0]), values[1]) if condition.field.is_size else values[0]
+        for device in [named] if named.arch else map(find_device, _ONE_OF_EACH_VENDOR):
+            yield moved, device

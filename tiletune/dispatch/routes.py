@@ -1,0 +1,89 @@
+"""Routes: a decision bound to what carries it out, kept so that a repeated call only looks it up."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from space.device import INTERPRETER, Device, query_device
+from space.errors import summary
+from space.knobs import Config, ConfigKey, config_key
+from space.plan import Call, describe, with_free_lengths
+from space.protocol import Frontend, Launcher, Operator
+from tiletune.dispatch import library
+from tiletune.dispatch.journal import Tally, tally_for
+from tiletune.dispatch.overrides import Override
+from tiletune.dispatch.resolver import Resolver, current_mode, to_torch
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    tally: Tally
+    launch: Launcher | None = None  # None for PyTorch
+    override: Override | None = None
+    in_graph: Route | None = None  # if a captured call goes another way than an eager one
+
+
+def make_route(op: Operator, front: Frontend, call: Call, overrides: Sequence[Override]) -> Route:
+    current_mode()  # a misspelt mode is an error on every path
+    if why := front.refusal(call):
+        return Route(tally_for(to_torch(op.name, {}, why)))
+    shape, where = front.shape(call), call[0].device
+    if isinstance(device := _device_for(where), str):
+        return Route(tally_for(to_torch(op.name, shape, device)))
+    described = with_free_lengths(describe(call), op.free)
+    launchers: dict[ConfigKey, Launcher] = {}
+
+    def obstacle(config: Config) -> str | None:
+        from space.launcher import make_launcher
+
+        try:
+            launch = make_launcher(op.plan(described, config, device), described, where)
+        except Exception as error:  # whatever the compiler raises, the next choice may run
+            return summary(error)
+        launchers[config_key(config)] = _guarded(launch, front, where)
+        return None
+
+    def route(eager: bool) -> Route:
+        resolver = Resolver(library.current_library(op), shape, device, overrides, eager)
+        decision = resolver.resolve(obstacle)
+        if resolver.override and resolver.override.file:
+            library.matched.add(resolver.override)
+        launch = None if decision.config is None else launchers[config_key(decision.config)]
+        host_bound = eager and decision.source == "torch" and decision.schedule and where.type == "cuda"
+        return Route(tally_for(decision), launch, resolver.override, route(eager=False) if host_bound else None)
+
+    return route(eager=True)
+
+
+def _device_for(where: torch.device) -> Device | str:
+    """The device that kernels run on for tensors at `where`, or why there is none."""
+    interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+    if where.type != ("cpu" if interpreted else "cuda"):
+        return "TRITON_INTERPRET=1 runs kernels for CPU tensors only" if interpreted else "the tensors are on no GPU"
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed"
+    return INTERPRETER if interpreted else query_device(where.index)
+
+
+def _guarded(launch: Launcher, front: Frontend, where: torch.device) -> Launcher:
+    if where.type == "cpu":
+        return partial(_checked, launch, front)
+    return launch if torch.cuda.device_count() == 1 else partial(_on_device, launch, where.index)
+
+
+def _checked(launch: Launcher, front: Frontend, call: Call) -> torch.Tensor:
+    front.check(call)
+    return launch(call)
+
+
+def _on_device(launch: Launcher, index: int, call: Call) -> torch.Tensor:
+    if torch.cuda.current_device() == index:
+        return launch(call)
+    with torch.cuda.device(index):
+        return launch(call)

@@ -1,0 +1,57 @@
+"""What the enclosing `with` blocks ask of a call. Each thread and each task has its own."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any
+
+from space.knobs import Config
+from space.plan import Call
+from tiletune.dispatch.overrides import Override, make_override
+
+_log = logging.getLogger("tiletune")
+
+
+@dataclass(frozen=True)
+class Scope:
+    overrides: tuple[Override, ...] = ()  # the innermost first
+    matched: tuple[set[Override | None], ...] = ()  # for each of those blocks, the overrides that its calls met
+    recorders: tuple[Callable[[str, Call], None], ...] = ()
+    dispatched: bool = False  # the call at hand has been through the dispatcher, which chose PyTorch
+
+
+current: ContextVar[Scope | None] = ContextVar("tiletune_scope", default=None)
+
+
+def now() -> Scope:
+    return current.get() or Scope()
+
+
+@contextlib.contextmanager
+def changed(**changes: Any) -> Iterator[None]:
+    token = current.set(replace(now(), **changes))
+    try:
+        yield
+    finally:
+        current.reset(token)
+
+
+@contextlib.contextmanager
+def override(
+    op: str, config: Config | str, when: Mapping[str, Any] | None = None, gpu: str | None = None
+) -> Iterator[None]:
+    """Within the block, run `op` with `config`: all knobs, some of them, or "torch".
+
+    `when` limits it to some shapes, as {"dim": 128, "bags": "1..4096"}, and `gpu` to one GPU model.
+    An invalid override raises, and one that meets no call logs a warning.
+    """
+    rule, outer = make_override(op, config, when, gpu), now()
+    matched: set[Override | None] = set()
+    with changed(overrides=(rule, *outer.overrides), matched=(matched, *outer.matched)):
+        yield
+    if rule not in matched:
+        _log.warning("%s matched no call", rule)
