@@ -43,7 +43,7 @@ def same_kernel_wrapper(indices: Tensor, weight: Tensor, offsets: Tensor) -> Ten
     out = torch.empty((bags, dim), dtype=weight.dtype, device=weight.device)
     embedding_bag_whole[(bags,)](
         out, weight, indices, offsets, None, rows, bags, count, bags, count // bags, 0, dim // 4, dim // 4, 1, 1,
-        False, 4, "sum", False, 128, 1, 1, 8, False, num_warps=1, debug=True, sanitize_overflow=False,
+        False, 4, "sum", False, 128, 1, 1, 8, False, False, num_warps=1, debug=True, sanitize_overflow=False,
     )  # fmt: skip
     return out
 

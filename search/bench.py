@@ -27,8 +27,7 @@ from space.registry import find_operator
 from space.schedule import Rival, Timing
 from space.workload import Workload
 
-_LEAST_ROTATED_BYTES = 200e6
-_FEWEST_INPUTS, _MOST_INPUTS = 4, 256
+_MOST_INPUTS = 256
 _ROUNDS = 9
 
 
@@ -43,12 +42,12 @@ class Bench:
         self._op, self._device, self._gpu = op, setup.device, setup.device != INTERPRETER
         self._where = torch.device("cuda", torch.cuda.current_device()) if self._gpu else torch.device("cpu")
         work = op.work(workload)
-        rotated = max(_LEAST_ROTATED_BYTES, 3 * 1024 * setup.device.cache_kb)
-        wanted = min(max(_FEWEST_INPUTS, math.ceil(rotated / work.bytes)), _MOST_INPUTS) if self._gpu else 2
+        least_us = work.bytes / (setup.ceiling_gbs or 1) / 1e3
+        wanted = min(math.ceil(timing.GRAPH_US / least_us) + 1, _MOST_INPUTS) if self._gpu else 2
         self._inputs: list[Any] = []
         for call in op.inputs(workload, self._where):
             self._inputs.append(call)
-            if len(self._inputs) == wanted or (self._gpu and torch.cuda.mem_get_info()[0] < 2 * work.memory):
+            if len(self._inputs) == wanted or (self._gpu and torch.cuda.mem_get_info()[0] < work.memory + work.bytes):
                 break
         self._expected: dict[int, tuple[torch.Tensor, torch.Tensor]] = {0: op.reference(self._inputs[0])}
 

@@ -10,7 +10,7 @@ from search.prior import Prior
 from space.configs import Space
 from space.knobs import Config, ConfigKey, Ordered, config_key
 
-P = dict(order=0.5, same=0.22, cat=0.4, src=0.6)
+P = dict(order=0.7, same=0.2, cat=0.4, src=0.6)
 
 
 class Candidates:

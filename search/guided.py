@@ -15,7 +15,7 @@ from search.samplers import SpaceSampler, TpeSampler
 from space.configs import ListedSpace, Space
 from space.knobs import Config
 
-P = dict(kappa=3.0, nb=5, floor=0.03, power=2.0, slope=0.75, init=3, nbstart=8, fail=1.0, clip=0.5)
+P = dict(kappa=3.0, nb=6, floor=0.03, power=2.0, slope=0.75, init=3, nbstart=8, fail=1.0, clip=0.4)
 _DRAWS, _LISTED_DRAWS = 3000, 30_000
 _CAPACITY = 400
 _TPE_EVERY = 20

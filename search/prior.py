@@ -14,7 +14,7 @@ from space.knobs import Config
 from space.protocol import Operator
 from space.workload import Workload
 
-P = dict(belief=0.7, prior_n=6, sharp=3.0, full=0.5)
+P = dict(belief=0.7, prior_n=6, sharp=3.0, full=0.4)
 
 
 @dataclass(frozen=True)

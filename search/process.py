@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-P = dict(noise=0.005)  # a share of the prior variance
+P = dict(noise=0.01)  # a share of the prior variance
 
 
 class Process:

@@ -12,33 +12,42 @@ from typing import Any
 
 import torch
 
-METHOD = "median of CUDA graph replays over rotating inputs"
-_GRAPH_US = 800  # long enough that the gap between two replays is lost in it
+from space.device import query_device
+
+METHOD = "median of CUDA graph replays over distinct inputs, the cache flushed before each"
+GRAPH_US = 1000  # long enough that the time to start a replay is lost in it
 
 
 class Timer:
-    """Times `function`, called on each of `inputs` in turn so that none is still in the cache."""
+    """Times `function` on one of `inputs` after another, none of which is in the cache.
+
+    Taking turns on a few inputs would not do. A kernel that streams its largest input past the cache
+    leaves the smaller ones there, which made it look up to 6% faster.
+    """
 
     def __init__(self, function: Callable[[Any], Any], inputs: Sequence[Any], gpu: bool = True) -> None:
         self._function, self._inputs = function, inputs
-        self._calls = len(inputs)
+        self._calls = 2
         self._graph = _capture(self._cycle) if gpu else None
-        if gpu and (cycles := math.ceil(_GRAPH_US / (self.read(1) * len(inputs)))) > 1:
-            self._calls *= cycles
+        # Starting a short graph is much of its time, so the right length may take two steps to find.
+        while gpu and (calls := min(math.ceil(GRAPH_US / self.read(1)), len(inputs))) > 1.3 * self._calls:
+            self._calls = calls
             self._graph = _capture(self._cycle)
 
     def read(self, readings: int) -> float:
         """Microseconds per call."""
         if self._graph is None:  # under the interpreter, for tests of everything but the time
-            start = time.perf_counter()
+            began = time.perf_counter()
             self._cycle()
-            return (time.perf_counter() - start) * 1e6 / self._calls
-        marks = [torch.cuda.Event(enable_timing=True) for _ in range(readings + 1)]
-        for mark in marks:  # the first replay warms up, and lets the host get ahead of the GPU
+            return (time.perf_counter() - began) * 1e6 / self._calls
+        marks = [[torch.cuda.Event(enable_timing=True) for _ in "se"] for _ in range(1 + readings)]
+        for start, end in marks:  # the first replay is not read: it lets the host get ahead of the GPU
+            _filler().max()  # a read, which leaves nothing to write back
+            start.record()
             self._graph.replay()
-            mark.record()
-        marks[-1].synchronize()
-        return statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(marks)) * 1e3 / self._calls
+            end.record()
+        end.synchronize()
+        return statistics.median(start.elapsed_time(end) for start, end in marks[1:]) * 1e3 / self._calls
 
     def _cycle(self) -> None:
         for call in itertools.islice(itertools.cycle(self._inputs), self._calls):
@@ -95,6 +104,11 @@ def _capture(body: Callable[[], Any], pool: Any = None) -> torch.cuda.CUDAGraph:
 def _first_graph() -> torch.cuda.CUDAGraph:
     """Keeps alive the memory pool that all later graphs share."""
     return _capture(lambda: torch.ones(1, device="cuda"), torch.cuda.graph_pool_handle())
+
+
+@cache
+def _filler() -> torch.Tensor:
+    return torch.rand(3 * 1024 * query_device(torch.cuda.current_device()).cache_kb // 4, device="cuda")
 
 
 @cache

@@ -44,15 +44,18 @@ def make_launcher(
         lines.append(f"{spec.name} = _empty(({listed(spec.shape)}), dtype={dtype}, device=_device)")
     if device.type == "cuda":
         lines.append(f"_stream = {text(triton.runtime.driver.active.get_current_stream)}({device.index})")
+        lines.append(f"_hooks = {text(triton.knobs.runtime)}.launch_enter_hook")
     for launch in plan.launches:
-        grid = listed((*launch.grid, 1, 1)[:3])
-        if device.type == "cuda":
-            with torch.cuda.device(device):
-                binary = launch.compile()
-                binary[1, 1, 1]  # loads it, so that one that does not fit this GPU fails here
-            lines.append(f"{text(binary)}[{grid}]({listed(launch.values)}stream=_stream)")
-        else:
-            lines.append(f"{text(launch.kernel)}[{grid}]({listed(launch.values)})")
+        grid, values = listed((*launch.grid, 1, 1)[:3]), listed(launch.values)
+        if device.type != "cuda":
+            lines.append(f"{text(launch.kernel)}[{grid}]({values})")
+            continue
+        with torch.cuda.device(device):
+            binary = launch.compile()
+            run = binary.run  # loads it, so that one that does not fit this GPU fails here
+        handles = listed((binary.function, binary.packed_metadata, None, None, None))
+        lines.append(f"if getattr(_hooks, 'calls', _hooks): {text(binary)}[{grid}]({values}stream=_stream)")  # profiled
+        lines.append(f"else: {text(run)}({grid}_stream, {handles}{values})")
     lines.append(f"return {plan.output.name}")
     exec(_compiled("def launch(_call):\n    " + "\n    ".join(lines)), scope)
     return scope["launch"]

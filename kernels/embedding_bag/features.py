@@ -63,5 +63,6 @@ def features(workload: Workload, device: Device, config: Config) -> dict[str, fl
         "largest_program_share": most_steps * g.tile_bytes * units / moved,
         "scratch_share": g.scratch_bytes / moved,
         "floor_us": floor_us,
+        "output_over_cache": bags * dim * item / ((device.cache_kb or 4096) * 1024),
         "table_over_cache": workload.size("rows") * dim * item / ((device.cache_kb or 4096) * 1024),
     }

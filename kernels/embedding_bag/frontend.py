@@ -128,7 +128,7 @@ def traits(call: BagCall) -> dict[str, Value]:
 
 
 def check(call: BagCall) -> None:
-    indices, offsets = _flattened(call)
+    indices = call.indices
     if call.offsets is not None and (call.offsets[0] != 0 or (_lengths(call.indices, call.offsets) < 0).any()):
         raise RuntimeError("embedding_bag: offsets must start at 0, rise, and end within the indices")
     if ((indices < 0) | (indices >= len(call.weight))).any():
@@ -159,8 +159,8 @@ def backward(call: BagCall, grad: Tensor, needed: tuple[bool, ...]) -> dict[str,
     index_type = torch.promote_types(indices.dtype, offsets.dtype)
     indices, offsets = indices.to(index_type), offsets.to(index_type)
     positions = torch.arange(indices.shape[0], dtype=index_type, device=indices.device)
-    # Among offsets[1:], an index's place is its bag's number.
-    bag_of = torch.searchsorted(offsets[1:], positions, right=True, out_int32=index_type == torch.int32)
+    # Searching offsets[1:] would save the subtraction, but gave wrong gradients under Inductor 2.11.
+    bag_of = torch.searchsorted(offsets, positions, right=True, out_int32=index_type == torch.int32) - 1
     padding = -1 if call.padding_idx is None else call.padding_idx
     grads = {}
     if needed[0]:
@@ -179,7 +179,7 @@ def backward(call: BagCall, grad: Tensor, needed: tuple[bool, ...]) -> dict[str,
 
 
 def _bags(call: BagCall) -> int:
-    return call.indices.shape[0] if call.offsets is None else call.offsets.numel() - call.include_last_offset
+    return call.indices.shape[0] if call.offsets is None else call.offsets.numel() - int(call.include_last_offset)
 
 
 def _mean_length(call: BagCall) -> int:

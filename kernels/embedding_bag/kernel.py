@@ -23,6 +23,8 @@ from tiletune.kernels.embedding_bag.layout import BagCall, lanes_per_bag, vector
 # One binary serves all values of these. Widths come in vectors, which tells Triton their alignment.
 _SIZES = ["rows", "bags", "count", "n_offsets", "length", "padding_idx", "vectors", "stride_vectors", "piece", "splits"]
 _NARROW = 1 << 30  # rows, bags and indices up to which 32 bits are enough, with room for a tile past the end
+# Without debug, Triton drops device_assert. With it alone, it also checks every addition for overflow.
+_ASSERTING: dict = {"debug": True, "sanitize_overflow": False}
 
 
 @triton.jit
@@ -53,7 +55,8 @@ def _bounds(offsets_ptr, bag, bags, count, n_offsets, length):
         end = tl.load(offsets_ptr + bag + 1, mask=bag + 1 < n_offsets, other=0)
         end = tl.where(bag + 1 < n_offsets, end, count)
         valid = (start >= 0) & (start <= end) & (end <= count) & ((bag > 0) | (start == 0))
-        return tl.where(live & valid, start.to(bag.dtype), 0), tl.where(live & valid, end.to(bag.dtype), 0), valid | ~live
+        used = live & valid
+        return tl.where(used, start.to(bag.dtype), 0), tl.where(used, end.to(bag.dtype), 0), valid | ~live
 
 
 @triton.jit
@@ -72,7 +75,7 @@ def _row_pointers(weight_ptr, row, offs_d, stride_vectors, stride_col, VECTOR: t
 @triton.jit
 def _gather(
     weight_ptr, indices_ptr, scales_ptr, pos, end, steps, offs_d, rows, dim, stride_vectors, stride_col, padding_idx,
-    step, VECTOR: tl.constexpr, MODE: tl.constexpr, PADDED: tl.constexpr, PREFETCH: tl.constexpr,
+    step, VECTOR: tl.constexpr, MODE: tl.constexpr, PADDED: tl.constexpr, PREFETCH: tl.constexpr, STREAM: tl.constexpr,
 ):  # fmt: skip
     """Reduce the rows named at `pos`, `pos + step` and so on, up to `end`.
 
@@ -80,6 +83,7 @@ def _gather(
     reduces them without talking to another. Returns [R, BLOCK_D], and where an index was outside the table.
     """
     NEUTRAL: tl.constexpr = float("-inf") if MODE == "max" else 0.0
+    EVICT: tl.constexpr = "evict_first" if STREAM else ""  # rows that are read once need not push the output out
     acc = tl.full([pos.shape[1], offs_d.shape[0]], NEUTRAL, tl.float32)
     outside = tl.zeros(pos.shape, tl.int1)
     if PREFETCH:
@@ -102,6 +106,7 @@ def _gather(
             _row_pointers(weight_ptr, row, offs_d, stride_vectors, stride_col, VECTOR),
             mask=(row >= 0) & (offs_d < dim)[None, :],
             other=NEUTRAL,
+            eviction_policy=EVICT,
         )
         tile = tl.reshape(tile, [pos.shape[0], pos.shape[1], offs_d.shape[0]]).to(tl.float32)
         if scales_ptr is not None:
@@ -162,7 +167,7 @@ def embedding_bag_whole(
     rows: tl.int64, bags: tl.int64, count: tl.int64, n_offsets: tl.int64, length: tl.int64, padding_idx: tl.int64,
     vectors, stride_vectors, stride_col, blocks, WIDE: tl.constexpr,
     VECTOR: tl.constexpr, MODE: tl.constexpr, PADDED: tl.constexpr, BLOCK_D: tl.constexpr, BAGS: tl.constexpr,
-    LANES: tl.constexpr, UNROLL: tl.constexpr, PREFETCH: tl.constexpr,
+    LANES: tl.constexpr, UNROLL: tl.constexpr, PREFETCH: tl.constexpr, STREAM: tl.constexpr,
 ):  # fmt: skip
     dim = vectors * VECTOR
     program, offs_d = _place(blocks, BLOCK_D, WIDE)
@@ -176,7 +181,7 @@ def embedding_bag_whole(
     pos = (start + offs_r % LANES)[None, :] + (tl.arange(0, UNROLL) * LANES)[:, None]
     acc, outside = _gather(
         weight_ptr, indices_ptr, scales_ptr, pos, end[None, :], tl.cdiv(tl.max(end - start), TILE), offs_d,
-        rows, dim, stride_vectors, stride_col, padding_idx, TILE, VECTOR, MODE, PADDED, PREFETCH,
+        rows, dim, stride_vectors, stride_col, padding_idx, TILE, VECTOR, MODE, PADDED, PREFETCH, STREAM,
     )  # fmt: skip
     bag = program * BAGS + tl.arange(0, BAGS)
     if MODE == "sum":
@@ -219,7 +224,7 @@ def embedding_bag_partial(
     rows: tl.int64, bags: tl.int64, count: tl.int64, n_offsets: tl.int64, length: tl.int64, padding_idx: tl.int64,
     vectors, stride_vectors, stride_col, piece, splits, blocks, WIDE: tl.constexpr,
     VECTOR: tl.constexpr, MODE: tl.constexpr, PADDED: tl.constexpr, BLOCK_D: tl.constexpr, LANES: tl.constexpr,
-    UNROLL: tl.constexpr, PREFETCH: tl.constexpr, CHUNKS: tl.constexpr, OVERLAP: tl.constexpr,
+    UNROLL: tl.constexpr, PREFETCH: tl.constexpr, STREAM: tl.constexpr, CHUNKS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """`piece` is the rows in a chunk, or in a tile if bags are split."""
     if OVERLAP:
@@ -239,10 +244,11 @@ def embedding_bag_partial(
             if at < end:
                 acc, outside = _gather(
                     weight_ptr, indices_ptr, scales_ptr, at + offs_t, end, tl.cdiv(end - at, TILE), offs_d,
-                    rows, dim, stride_vectors, stride_col, padding_idx, TILE, VECTOR, MODE, PADDED, PREFETCH,
+                    rows, dim, stride_vectors, stride_col, padding_idx, TILE, VECTOR, MODE, PADDED, PREFETCH, STREAM,
                 )  # fmt: skip
                 # Chunk and bag numbers both rise along the indices, so their sum gives each piece its own slot.
-                tl.store(partials_ptr + (program + bag).to(tl.int64) * dim + offs_d, _reduce(acc, 0, MODE), mask=offs_d < dim)
+                slot = (program + bag).to(tl.int64)
+                tl.store(partials_ptr + slot * dim + offs_d, _reduce(acc, 0, MODE), mask=offs_d < dim)
                 tl.device_assert(~outside, "embedding_bag: an index is outside the table")
                 at = end
             bag += 1
@@ -252,8 +258,8 @@ def embedding_bag_partial(
         at = start + (program - bag * splits) * TILE
         if at < end:
             acc, outside = _gather(
-                weight_ptr, indices_ptr, scales_ptr, at + offs_t, end, tl.cdiv(end - at, TILE * splits), offs_d,
-                rows, dim, stride_vectors, stride_col, padding_idx, TILE * splits, VECTOR, MODE, PADDED, PREFETCH,
+                weight_ptr, indices_ptr, scales_ptr, at + offs_t, end, tl.cdiv(end - at, TILE * splits), offs_d, rows,
+                dim, stride_vectors, stride_col, padding_idx, TILE * splits, VECTOR, MODE, PADDED, PREFETCH, STREAM,
             )  # fmt: skip
             tl.store(partials_ptr + program.to(tl.int64) * dim + offs_d, _reduce(acc, 0, MODE), mask=offs_d < dim)
             tl.device_assert(~outside, "embedding_bag: an index is outside the table")
@@ -287,9 +293,8 @@ def embedding_bag_merge(
     for at in range(0, most, SLOTS):
         offs_s = (at + tl.arange(0, SLOTS))[:, None]
         row = tl.reshape(tl.where(offs_s < pieces[None, :], slot[None, :] + offs_s, -1), [SLOTS * MERGE_BAGS])[:, None]
-        tile = tl.load(
-            partials_ptr + row.to(tl.int64) * dim + offs_d[None, :], mask=(row >= 0) & (offs_d < dim)[None, :], other=NEUTRAL
-        )
+        tile_ptr = partials_ptr + row.to(tl.int64) * dim + offs_d[None, :]
+        tile = tl.load(tile_ptr, mask=(row >= 0) & (offs_d < dim)[None, :], other=NEUTRAL)
         acc = _combine(acc, _reduce(tl.reshape(tile, [SLOTS, MERGE_BAGS, MERGE_D]), 0, MODE), MODE)
     _finish(
         acc, out_ptr, weight_ptr, indices_ptr, bag, start, end, offs_d, bags, rows, dim, stride_vectors, stride_col,
@@ -317,11 +322,11 @@ def _arguments(call: BagCall, config: Config, device: Device) -> tuple[dict, dic
         "padding_idx": call.padding_idx or 0, "PADDED": call.padding_idx is not None, "MODE": call.mode,
         "vectors": dim // vector, "stride_vectors": weight.stride(0) // vector, "stride_col": weight.stride(1),
         "VECTOR": vector, "LANES": lanes_per_bag(config, vector, device.warp_size),
-        "blocks": cdiv(dim, config["BLOCK_D"]), "WIDE": max(map(example_of, (rows, bags, count))) > _NARROW, **config,
+        "blocks": cdiv(dim, int(config["BLOCK_D"])), "WIDE": max(map(example_of, (rows, bags, count))) > _NARROW,
+        **config,
     }  # fmt: skip
-    # Without debug, Triton drops device_assert. With it alone, it also checks every addition for overflow.
-    options = {"debug": True, "sanitize_overflow": False}
-    return args, options | {name: config[name] for name in ("num_warps", "maxnreg", "waves_per_eu") if config.get(name)}
+    options = {name: config[name] for name in ("num_warps", "maxnreg", "waves_per_eu") if config.get(name)}
+    return args, _ASSERTING | options
 
 
 def _limits(args: dict) -> tuple:
@@ -337,7 +342,7 @@ def plan_bags(call: BagCall, config: Config, device: Device) -> Plan:
 def plan_pieces(call: BagCall, config: Config, device: Device) -> Plan:
     args, options = _arguments(call, config, device)
     bags, dim, tile = args["bags"], call.weight.shape[1], args["UNROLL"] * args["LANES"]
-    if config["variant"] == "split":
+    if args["variant"] == "split":
         programs = slots = bags * args["SPLITS"]
         args |= {"CHUNKS": False, "splits": args["SPLITS"], "piece": tile}
     else:
@@ -350,7 +355,7 @@ def plan_pieces(call: BagCall, config: Config, device: Device) -> Plan:
     merge_bags = max(1, 128 // merge_d)
     args |= {"partials_ptr": partials, "MERGE_D": merge_d, "MERGE_BAGS": merge_bags, "SLOTS": 16}
     args["merge_blocks"] = cdiv(dim, merge_d)
-    merge_options = {"debug": True, "sanitize_overflow": False, "num_warps": 1}
+    merge_options = _ASSERTING | {"num_warps": 1}
     args["OVERLAP"] = device.capability >= 90  # programmatic dependent launch
     if args["OVERLAP"]:
         merge_options["launch_pdl"] = True

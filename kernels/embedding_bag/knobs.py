@@ -55,6 +55,7 @@ def space(workload: Workload, device: Device) -> Space:
         Ordered("BLOCK_D", powers_of_two(min(32, max(widest // 2, 1)), widest)),
         Ordered("UNROLL", powers_of_two(1, 32)),
         Knob("PREFETCH", (False, True)),
+        Knob("STREAM", (False, True)),
         Ordered("num_warps", powers_of_two(1, 8)),
     ]
     if device.vendor == "nvidia":

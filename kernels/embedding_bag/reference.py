@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +13,7 @@ from torch import Tensor
 from space.workload import Workload
 from tiletune.kernels.embedding_bag.layout import BagCall
 
-_SHARED_TABLE_BYTES = 256 << 20  # from here on, calls that share a table still miss the cache
+_TABLES_BYTES = 512 << 20  # calls take turns on this much of tables, so that a small one is not always cached
 _BATCH_ELEMENTS = 1 << 24
 
 
@@ -26,10 +27,10 @@ def inputs(workload: Workload, like: BagCall, device: Any) -> Iterator[BagCall]:
 
     if max(rows, bags * length) > torch.iinfo(index).max:
         raise ValueError("that many rows or indices need index=i64")
-    weight = None
-    while True:
-        if weight is None or weight.nbytes < _SHARED_TABLE_BYTES:
-            weight = torch.randn(like.weight.shape, generator=rng, device=device, dtype=dtype)
+    tables = math.ceil(_TABLES_BYTES / (math.prod(like.weight.shape) * like.weight.itemsize))
+    for weight in itertools.cycle(
+        torch.randn(like.weight.shape, generator=rng, device=device, dtype=dtype) for _ in range(tables)
+    ):
         draws = uniform(*like.indices.shape)
         if workload.shape["skew"] == "zipf":  # P(rank k) is close to 1/k; a prime scatters the hot rows
             indices = (draws * math.log(rows + 1)).exp().long() * 2_147_483_647 % rows
