@@ -1,4 +1,4 @@
-"""What was measured and what it predicts: run logs, importers, features and training."""
+"""What was measured and what it predicts: run logs, importers, models and training."""
 
 import space as _space
 

@@ -9,15 +9,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from costmodel.features import Table, describable, featurize, to_matrix
 from costmodel.runlog import Run, Trial, pooled
+from space.configs import Space
 from space.device import Device
+from space.features import Table, featurize, to_matrix
+from space.knobs import Config
 from space.protocol import Operator
 from space.workload import Workload
 
 SLOW_COMPILE_S = 5.0
 _EDITED_KERNEL_WEIGHT = 0.2
 _TRIALS_TO_KNOW_THE_BEST = 30
+_MOST_ROWS = 150_000  # of one GPU; more cost memory and teach little
 
 
 @dataclass(frozen=True)
@@ -37,12 +40,14 @@ def make_groups(op: Operator | None, runs: Iterable[Run]) -> list[Group]:
     for run in runs:
         edited = frozenset(trial.kernel_hash for trial in run.trials if is_outdated(op, trial))
         alike[run.workload, edited].append(run)
-    groups = []
-    for (workload, _), same in alike.items():
-        trials = list(pooled(same).values())
-        if any(trial.time_us for trial in trials):
-            groups += _groups(op, workload, same[0].setup.device, trials)
-    return groups
+    pools = [(same[0], list(pooled(same).values())) for same in alike.values()]
+    share = _MOST_ROWS / max(1, sum(len(trials) for _, trials in pools))
+    return [
+        group
+        for run, trials in pools
+        if any(trial.time_us for trial in trials)
+        for group in _groups(op, run.workload, run.setup.device, _thinned(trials, share))
+    ]
 
 
 def is_outdated(op: Operator | None, trial: Trial) -> bool:
@@ -61,12 +66,21 @@ def stack(groups: Sequence[Group], columns: Sequence[str]) -> np.ndarray:
     return np.concatenate([to_matrix(group.table, columns) for group in groups])
 
 
+def _thinned(trials: list[Trial], share: float) -> list[Trial]:
+    """About that share of them, evenly over their ranks, and the best."""
+    if share >= 1:
+        return trials
+    ranked = sorted(trials, key=lambda trial: trial.time_us or math.inf)
+    return [ranked[int(at / share)] for at in range(math.ceil(len(ranked) * share))]
+
+
 def _groups(op: Operator | None, workload: Workload, device: Device, trials: list[Trial]) -> Iterable[Group]:
     best = min(trial.time_us or math.inf for trial in trials)
-    confidence = min(1.0, len(trials) / _TRIALS_TO_KNOW_THE_BEST)
+    # A few trials may all be far from the true best, and thousands must not drown the other workloads.
+    confidence = min(1.0, len(trials) / _TRIALS_TO_KNOW_THE_BEST) * math.sqrt(600 / max(600, len(trials)))
     known = [False] * len(trials)
     if op and all(field.name in workload.shape for field in op.fields):
-        known = describable(op.space(workload, device), (trial.config for trial in trials))
+        known = _describable(op.space(workload, device), (trial.config for trial in trials))
     for describer in (op, None) if op else (None,):
         part = [trial for trial, fits in zip(trials, known, strict=True) if fits == (describer is not None)]
         if part:
@@ -77,3 +91,12 @@ def _groups(op: Operator | None, workload: Workload, device: Device, trials: lis
                 np.array([t.status != "ok" or (t.compile_s or 0) > SLOW_COMPILE_S for t in part], np.float32),
                 confidence * np.array([_EDITED_KERNEL_WEIGHT if is_outdated(op, t) else 1 for t in part], np.float32),
             )
+
+
+def _describable(space: Space, configs: Iterable[Config]) -> list[bool]:
+    """Which configs have the knobs that the operator's features read. Old runs may have others."""
+    kinds = {knob.name: type(knob.values[0]) for knob in space.knobs}
+    return [
+        all(type(config.get(knob.name)) is kinds[knob.name] for knob in space.knobs if knob.applies(config))
+        for config in configs
+    ]

@@ -7,7 +7,7 @@ import inspect
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from costmodel.dataset import by_device, make_groups
@@ -15,6 +15,7 @@ from costmodel.model import Source, fit
 from costmodel.runlog import SHIPPED, Run, find_logs, read_header, read_runs, user_runs
 from space.device import Device
 from space.errors import InputError
+from space.features import featurize
 from space.files import home
 from space.protocol import Operator
 from space.source import files_hash
@@ -36,7 +37,7 @@ class Shelf:
 
     def fingerprint(self, op: Operator | None) -> str:
         """Changes when a log does, or the operator's kernels or features, or the way that models are trained."""
-        code = [Path(__file__).with_name(name) for name in ("features.py", "dataset.py", "model.py")]
+        code = [Path(inspect.getfile(step)) for step in (featurize, make_groups, fit)]
         if op is not None:
             file = Path(inspect.getfile(type(op)))
             code += sorted(file.parent.glob("*.py")) if file.name == "__init__.py" else [file]
@@ -98,7 +99,7 @@ def _rebuilt(shelf: Shelf, op: Operator, fingerprint: str) -> Source | None:
     if not (groups := make_groups(op, read_runs(shelf.paths))):
         return None
     _log.info("Training the %s model for the %s: none covers its runs as they now are.", op.name, shelf.device.name)
-    source = fit(shelf.device, groups, fingerprint=fingerprint)
+    source = replace(fit(shelf.device, groups), fingerprint=fingerprint)
     try:
         source.save(shelf.model_path(user_models()))
     except InputError as error:

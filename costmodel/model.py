@@ -14,17 +14,16 @@ import numpy as np
 import xgboost
 
 from costmodel.dataset import Group, stack
-from costmodel.features import Table, to_matrix
 from space.device import Device
 from space.errors import InputError
+from space.features import Table, to_matrix
 from space.files import MAX_FILE_BYTES, check_format, write_atomically
 from space.schedule import device_from_json
 
 FORMAT = 1
-# One thread: more of them fight a busy compile pool, and lose tenfold.
-_TREES = {"tree_method": "hist", "max_bin": 64, "nthread": 1, "verbosity": 0, "colsample_bynode": 0.4}
-_SPEED = _TREES | {"objective": "reg:squarederror", "max_depth": 7, "eta": 0.1, "subsample": 0.8, "min_child_weight": 1}
-_HAZARD = _TREES | {"objective": "binary:logistic", "max_depth": 5, "eta": 0.3}
+_TREES = {"tree_method": "hist", "max_bin": 64, "verbosity": 0, "colsample_bynode": 0.25}
+_SPEED = _TREES | {"objective": "reg:squarederror", "eta": 0.09, "subsample": 0.8}
+_HAZARD = _TREES | {"objective": "binary:logistic", "eta": 0.3, "max_depth": 5, "colsample_bynode": 0.6}
 
 
 @dataclass(frozen=True)
@@ -85,21 +84,22 @@ class Source:
             raise InputError(f"{path} is not a readable model ({type(error).__name__}).") from None
 
 
-def fit(device: Device, groups: Sequence[Group], seed: int = 0, threads: int = 1, fingerprint: str = "") -> Source:
+def fit(device: Device, groups: Sequence[Group], seed: int = 0, threads: int = 1, depth: int = 7) -> Source:
+    """One thread is the default because more of them fight a busy compile pool, and lose tenfold."""
     columns = tuple(sorted({name for group in groups for name in group.table}))
-    speed, hazard, weight = (np.concatenate([getattr(g, name) for g in groups]) for name in ("speed", "hazard", "weight"))
+    speed, hazard, weight = (np.concatenate([getattr(g, n) for g in groups]) for n in ("speed", "hazard", "weight"))
     # A search only cares about the order near the top, so fast configs weigh more.
-    data = xgboost.QuantileDMatrix(
-        stack(groups, columns), speed, weight=weight * (0.2 + speed**2), max_bin=64, nthread=threads
-    )
+    emphasis = weight * (0.05 + speed**4)
+    data = xgboost.QuantileDMatrix(stack(groups, columns), speed, weight=emphasis, max_bin=64, nthread=threads)
     chosen = {"seed": seed, "nthread": threads}
-    speed_trees = xgboost.train(_SPEED | chosen, data, 150)
+    least = min(1.0, float(emphasis.sum()) / 50)  # or a handful of trials could make no split
+    speed_trees = xgboost.train(_SPEED | chosen | {"max_depth": depth, "min_child_weight": least}, data, 180)
     hazard_trees = None
     if hazard.any():
         data.set_info(label=hazard, weight=weight)
-        hazard_trees = xgboost.train(_HAZARD | chosen | {"base_score": float(np.clip(hazard.mean(), 0.01, 0.5))}, data, 25)
-    workloads = len({group.workload for group in groups})
-    return Source(device, columns, speed_trees, hazard_trees, len(speed), workloads, fingerprint)
+        base = float(np.clip(hazard.mean(), 0.01, 0.5))
+        hazard_trees = xgboost.train(_HAZARD | chosen | {"base_score": base}, data, 25)
+    return Source(device, columns, speed_trees, hazard_trees, len(speed), len({group.workload for group in groups}))
 
 
 def _booster(text: str) -> xgboost.Booster:

@@ -6,6 +6,7 @@ The first line describes the run, each further one is a trial, and the last is t
 from __future__ import annotations
 
 import gzip
+import hashlib
 import itertools
 import json
 import logging
@@ -19,7 +20,7 @@ from typing import Any
 
 from space.device import Device
 from space.errors import InputError, TiletuneError, unknown
-from space.files import check_format, home, located, take, take_values
+from space.files import check_format, home, located, take, take_values, write_atomically
 from space.knobs import Config, ConfigKey, config_key
 from space.schedule import Schedule, device_from_json, take_time
 from space.workload import Workload
@@ -116,6 +117,14 @@ class RunWriter:
             raise TiletuneError(
                 f"cannot write {self.path}: {error.strerror}. Free some space, or set TILETUNE_HOME to another folder."
             ) from None
+
+
+def write_packed(folder: Path, run: Run) -> Path:
+    """A whole run, gzipped and named after its contents, so that writing it twice leaves one file."""
+    text = "".join(run.lines()).encode()
+    path = folder / f"{hashlib.sha256(text).hexdigest()[:16]}.jsonl.gz"
+    write_atomically(path, gzip.compress(text, mtime=0))
+    return path
 
 
 def now() -> str:

@@ -10,7 +10,11 @@ from search.prior import Prior
 from space.configs import Space
 from space.knobs import Config, ConfigKey, Ordered, config_key
 
-P = dict(order=0.7, same=0.2, cat=0.4, src=0.6)
+# How far apart, in length scales, two configs are that differ in one thing.
+_WHOLE_RANGE = 0.7  # of an ordered knob
+_ANY_STEP = 0.2  # of an ordered knob: 48 may behave like neither 32 nor 64
+_CHOICE = 0.4  # of an unordered knob
+_PREDICTION = 0.6  # by one standard deviation, in every source
 
 
 class Candidates:
@@ -54,15 +58,19 @@ class Candidates:
         self._neighbours |= {at: self.add(near) for at, near in fresh.items()}
         return [self._neighbours[at] for at in numbers]
 
-    def coordinates(self, start: int = 0) -> np.ndarray:
-        """Candidates from `start` on, as points whose distance says how alike their times should be."""
-        columns = [self.speed[start:] / self._spread * P["src"] / max(len(self._prior.sources), 1) ** 0.5]
-        for knob, place in zip(self._space.knobs, self._places[start:].T, strict=True):
+    def coordinates(self, rows: slice | list[int], reliance: float) -> np.ndarray:
+        """Candidates as points whose distance says how alike their times should be.
+
+        `reliance`, from 0 to 1, is how much of that distance may come from the sources' predictions.
+        """
+        per_source = reliance * _PREDICTION / max(len(self._prior.sources), 1) ** 0.5
+        columns = [self.speed[rows] / self._spread * per_source]
+        for knob, place in zip(self._space.knobs, self._places[rows].T, strict=True):
             count, place = len(knob.values), place[:, None]
             if isinstance(knob, Ordered) and count > 2:
-                columns.append(np.where(place < 0, 0.5, place / (count - 1)) * P["order"])
+                columns.append(np.where(place < 0, 0.5, place / (count - 1)) * _WHOLE_RANGE)
                 if count <= 32:
-                    columns.append((place == np.arange(count)) * P["same"])
+                    columns.append((place == np.arange(count)) * _ANY_STEP)
             elif count > 1:
-                columns.append((place == np.arange(min(count, 64))) * P["cat"])
+                columns.append((place == np.arange(min(count, 64))) * _CHOICE)
         return np.hstack(columns)

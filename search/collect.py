@@ -9,14 +9,18 @@ from __future__ import annotations
 
 import gzip
 import math
+import statistics
 import tempfile
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from pathlib import Path
 
 import click
 
-from costmodel.dataset import is_outdated
+from costmodel.dataset import Group, is_outdated, make_groups
+from costmodel.distil import fit_ranker
 from costmodel.history import fit_sources
 from costmodel.model import Source
 from costmodel.runlog import SHIPPED, Run, find_logs, now, read_run, read_runs
@@ -25,17 +29,18 @@ from search.prior import Prior
 from search.strategies import make_sampler
 from search.tuning import Tuning
 from space.files import write_atomically
-from space.knobs import Config, config_key, show
-from space.lending import fitted
+from space.knobs import Config, ConfigKey, config_key, show
+from space.lending import Lenders, fitted, loss_of
 from space.protocol import Operator, parse_workload
+from space.ranker import Ranker, ranker_path
 from space.registry import find_operator
 from space.schedule import Schedule, read_schedules, write_schedules
 from space.store import shipped_schedules
 from space.terminal import run
-from space.workload import distance
+from space.workload import Workload, distance, visible
 
 _DENSE, _SAMPLE, _SPARSE, _GUIDED = 2200, 600, 150, 130  # trials
-_RETIMED, _LENDERS = 20, 7
+_RETIMED, _NEIGHBOURS = 20, 7
 
 
 @dataclass
@@ -46,20 +51,48 @@ class Collector:
     scale: float = 1.0
     verdicts: dict[str, list[Schedule]] = field(default_factory=dict)  # by workload name, oldest first
 
-    def collect(self, elsewhere: Sequence[Schedule]) -> list[Schedule]:
-        """Each named workload's last verdict. `elsewhere` are other GPUs' schedules, which are timed here too."""
+    def collect(self, elsewhere: Sequence[Schedule]) -> tuple[list[Schedule], Ranker]:
+        """Each named workload's schedule, and the dispatcher's ranker. Other GPUs' schedules are timed here too."""
         # A uniform sample is what a search can fairly be judged on. The same seed lets shapes share binaries.
         for name, trials in self._sample_sizes().items():
             self._run(name, "uniform", "random", trials * self.scale, finalists=_RETIMED)
-        sources = fit_sources(self.op, read_runs(find_logs([self.folder])))
+        sources = cache(lambda: fit_sources(self.op, self._searched()))
         for name in self.op.workloads:
             self._run(name, "guided", "guided", _GUIDED * self.scale, sources=sources)
-        # Similar workloads time each other's winners. That can change a winner, so it is done twice.
-        for stage in ("exchange", "final"):
-            for name in self.op.workloads:
-                guests = self._guests(name, elsewhere)
-                self._run(name, stage, "exhaustive", len(guests), guests=guests)
-        return [verdicts[-1] for verdicts in self.verdicts.values()]
+        for name in self.op.workloads:  # a neighbour's winner may be better than what the search found
+            self._run(name, "exchange", guests=self._winners_near(name, _NEIGHBOURS))
+        groups = make_groups(self.op, self._searched())
+        with ThreadPoolExecutor() as pool:
+            left_out = list(pool.map(partial(self._borrow_without, groups), self.op.workloads))
+        cases = []
+        for name, (apart, borrowed) in zip(self.op.workloads, left_out, strict=True):
+            own = self.verdicts[name][-1]
+            foreign = [each.config or {} for each in elsewhere if each.shape == own.shape]
+            close = [other.config for other in own.others[:4]]
+            self._run(name, "final", guests=[*self._winners_near(name, 2), *close, *foreign, borrowed])
+            if (loss := loss_of(borrowed, self.verdicts[name][-1])) is not None:
+                cases.append((round(apart, 2), round(loss, 4)))
+        ranker = replace(fit_ranker(self.gpu.setup.device, groups), cases=cases)
+        return [verdicts[-1] for verdicts in self.verdicts.values()], ranker
+
+    def _searched(self) -> list[Run]:
+        runs = read_runs(find_logs([self.folder / self.gpu.setup.device.slug]))
+        return [run for run in runs if run.strategy != "listed"]
+
+    def _winners_near(self, name: str, count: int) -> list[Config]:
+        """The workload's own, and those of the `count` nearest."""
+        own = self.verdicts[name][-1]
+        latest = [verdicts[-1] for verdicts in self.verdicts.values() if verdicts[-1] is not own]
+        near = sorted(latest, key=lambda each: distance(self.op.fields, each.shape, own.shape))[:count]
+        return [each.config or {} for each in (own, *near)]
+
+    def _borrow_without(self, groups: Sequence[Group], name: str) -> tuple[float, Config]:
+        """How far the nearest schedule would be, and what would run, had nothing of this shape been measured."""
+        fields, device = self.op.fields, self.gpu.setup.device
+        shape = visible(fields, self.verdicts[name][-1].shape)
+        ranker = fit_ranker(device, [group for group in groups if visible(fields, group.workload.shape) != shape])
+        lenders = Lenders(self.op, [v[-1] for v in self.verdicts.values() if visible(fields, v[-1].shape) != shape])
+        return lenders.nearest_distance(shape), next(lenders.loans(shape, device, ranker)).config
 
     def _sample_sizes(self) -> dict[str, int]:
         """Large where many workloads share binaries, because compiling is most of the cost."""
@@ -71,35 +104,28 @@ class Collector:
         call = self.op.describe(parse_workload(self.op, name))
         return [(each.dtype, each.shape[1:]) if hasattr(each, "dtype") else each for each in call]
 
-    def _guests(self, name: str, elsewhere: Sequence[Schedule]) -> list[Config]:
-        own, device = self.verdicts[name][-1], self.gpu.setup.device
-        near = sorted(self.verdicts.values(), key=lambda v: distance(self.op.fields, v[-1].shape, own.shape))
-        lenders = [*(each for verdicts in near[: _LENDERS + 1] for each in verdicts[1:]), self.verdicts[name][0]]
-        configs = [each.config for each in (*lenders, *(s for s in elsewhere if s.shape == own.shape))]
-        configs += [other.config for other in own.others[:2]]
-        fitting = (fitted(self.op, config or {}, own.shape, device) for config in configs)
-        return list({config_key(config): config for config in fitting if config}.values())
-
     def _run(
         self,
         name: str,
         stage: str,
-        strategy: str,
-        trials: float,
+        strategy: str = "exhaustive",
+        trials: float = 0,
         finalists: int = 10,
-        sources: Sequence[Source] = (),
+        sources: Callable[[], Sequence[Source]] = tuple,
         guests: Sequence[Config] = (),
     ) -> None:
+        """Measure `trials` configs of a strategy's, or else the guests."""
         workload, setup = parse_workload(self.op, name), self.gpu.setup
         path = self.folder / setup.device.slug / f"{name}.{stage}.jsonl.gz"
-        kept = read_run(path) if path.exists() else None
-        if not kept or kept.workload != workload or any(is_outdated(self.op, trial) for trial in kept.trials):
+        fitting = filter(None, (fitted(self.op, config, workload.shape, setup.device) for config in guests))
+        wanted = {config_key(config): config for config in fitting}
+        if not self._is_current(path, workload, wanted if stage == "final" else {}):
             runner = GpuRunner(self.gpu, self.op.name, workload)
-            sampler = make_sampler(strategy, runner.space, 0, Prior(self.op, workload, setup.device, sources))
+            sampler = make_sampler(strategy, runner.space, 0, Prior(self.op, workload, setup.device, sources()))
             with tempfile.TemporaryDirectory() as scratch:
                 header = Run(workload, setup, "listed" if guests else strategy, 0, now())
-                tuning = Tuning(self.op, header, sampler, runner, Path(scratch), guests)
-                tuning.advance(math.ceil(trials), math.inf)
+                tuning = Tuning(self.op, header, sampler, runner, Path(scratch), list(wanted.values()))
+                tuning.advance(math.ceil(trials) or len(wanted), math.inf)
                 outcome = tuning.conclude(finalists)
                 write_atomically(path, gzip.compress(outcome.log.read_bytes(), mtime=0))
             best = outcome.schedule
@@ -108,6 +134,13 @@ class Collector:
         verdict = read_run(path, trials=False).verdict
         assert verdict is not None
         self.verdicts.setdefault(name, []).append(verdict)
+
+    def _is_current(self, path: Path, workload: Workload, wanted: Iterable[ConfigKey]) -> bool:
+        if not path.exists():
+            return False
+        kept = read_run(path)
+        complete = {config_key(trial.config) for trial in kept.trials}.issuperset(wanted)
+        return complete and kept.workload == workload and not any(is_outdated(self.op, t) for t in kept.trials)
 
 
 @click.command()
@@ -119,8 +152,11 @@ def collect(op_name: str) -> None:
         path = shipped_schedules(op.name)
         shipped = read_schedules(path) if path.exists() else []
         elsewhere = [each for each in shipped if not each.device.same_model(gpu.setup.device)]
-        here = Collector(op, gpu, SHIPPED / "runs" / op.name).collect(elsewhere)
+        here, ranker = Collector(op, gpu, SHIPPED / "runs" / op.name).collect(elsewhere)
     write_schedules(path, sorted([*elsewhere, *here], key=lambda schedule: schedule.device.name))
+    ranker.save(ranker_path(op.name, ranker.device))
+    losses = [loss for _, loss in ranker.cases]
+    click.echo(f"Left out, a workload loses {statistics.mean(losses):.1%} on average and {max(losses):.1%} at most.")
 
 
 if __name__ == "__main__":

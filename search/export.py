@@ -9,7 +9,7 @@ from pathlib import Path
 
 import click
 
-from costmodel.runlog import SHIPPED, find_logs, read_runs, user_runs
+from costmodel.runlog import find_logs, read_runs, user_runs
 from space.device import find_device
 from space.errors import InputError, unknown
 from space.files import check_writable, write_atomically
@@ -26,6 +26,7 @@ from space.schedule import (
     read_schedules,
     write_keeping_overrides,
 )
+from space.store import shipped_schedules
 from space.terminal import Terminal, json_option, run
 
 _FORMATS = {".py": "python", ".h": "c"}
@@ -68,10 +69,11 @@ def export(
 
 def verdicts(shipped: bool = False) -> list[Schedule]:
     """The best verdict for each workload and GPU among the user's runs, or else among the shipped ones."""
-    own = _verdicts_in(user_runs())
+    own = [run.verdict for run in read_runs(find_logs([user_runs()]), trials=False) if run.verdict]
     if not own and not shipped:
         _log.info("No run of yours has a verdict yet, so these are the schedules that come with tiletune.")
-    return best_of([*(_verdicts_in(SHIPPED / "runs") if shipped or not own else []), *own])
+    files = [shipped_schedules(name) for name in operator_names()] if shipped or not own else []
+    return best_of([*(schedule for file in files if file.exists() for schedule in read_schedules(file)), *own])
 
 
 def select(schedules: Sequence[Schedule], op: str | None, gpu: str | None) -> list[Schedule]:
@@ -86,10 +88,6 @@ def select(schedules: Sequence[Schedule], op: str | None, gpu: str | None) -> li
         if not is_current(schedule):
             _log.warning("the kernel was edited after %s was tuned. Tune it again.", schedule.workload)
     return chosen
-
-
-def _verdicts_in(folder: Path) -> list[Schedule]:
-    return [run.verdict for run in read_runs(find_logs([folder]), trials=False) if run.verdict]
 
 
 def _write_json(out: Path, chosen: Sequence[Schedule], everything: Sequence[Schedule]) -> Path:

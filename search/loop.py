@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cache
 
@@ -15,7 +15,7 @@ from optuna.trial import TrialState
 from costmodel.runlog import Trial
 from search.runner import Runner
 from search.samplers import Exhausted, SpaceSampler
-from space.knobs import Config, ConfigKey, config_key
+from space.knobs import ConfigKey, config_key
 
 
 def one_thread() -> AbstractContextManager[object]:
@@ -60,13 +60,10 @@ class Search:
                     return
                 self._tell(self.runner.result())
 
-    def measure(self, configs: Sequence[Config]) -> None:
-        """Run these configs, unless they have been."""
-        for config in configs:
-            if config_key(config) not in self.sampler.taken:
-                self.sampler.enqueue(config)
-                self._ask()
-        self.advance(0)
+    @property
+    def times(self) -> list[float]:
+        """In the order of the trials. A failure's is infinite."""
+        return [trial.time_us or math.inf for trial in self.trials]
 
     def fastest(self, count: int) -> list[Trial]:
         return sorted((t for t in self.trials if t.time_us is not None), key=lambda t: t.time_us or 0)[:count]
@@ -90,4 +87,5 @@ class Search:
         if self._report:
             self._report(result)
         trial = self._pending.pop(config_key(result.config))
+        trial.set_user_attr("compile_s", result.compile_s)
         self.study.tell(trial, result.time_us, TrialState.FAIL if result.time_us is None else TrialState.COMPLETE)

@@ -6,15 +6,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.stats import rankdata
 
-from costmodel.features import featurize
 from costmodel.model import Source
 from space.device import Device
+from space.features import featurize
 from space.knobs import Config
 from space.protocol import Operator
 from space.workload import Workload
 
-P = dict(belief=0.7, prior_n=6, sharp=3.0, full=0.4)
+_ASSUMED_AGREEMENT, _ASSUMED_TRIALS = 0.7, 6  # a source starts as if it had ranked that many trials that well
+_FULL_TRUST = 0.4  # the agreement from which the prior counts in full. Trials are near-ties, so it is rarely high.
+_SHARPNESS = 3.0
 
 
 @dataclass(frozen=True)
@@ -33,23 +36,21 @@ class Prior:
         return np.stack(speeds, 1), np.stack(hazards, 1)
 
     def weigh(self, predicted: np.ndarray, measured: np.ndarray) -> np.ndarray:
-        """Each source's share of the prior, and how far to believe the prior, from 0 to 1.
+        """Each source's weight in the prior. They sum to 1 at most, and to 0 once history has only misled.
 
-        Shares start from how similar the GPUs are, and then follow how well each ranks what was measured.
+        They start from how similar the GPUs are, and then follow how well each ranks what was measured.
         """
         if not self.sources:
             return np.zeros(0, np.float32)
         similarity = np.array([self.device.similarity(source.device) for source in self.sources])
-        n = len(measured)
-        agreement = (P["belief"] * P["prior_n"] + n * _rank_correlation(predicted, measured)) / (P["prior_n"] + n)
-        shares = similarity * np.exp(P["sharp"] * agreement)
+        evidence = len(measured) / (len(measured) + _ASSUMED_TRIALS)
+        agreement = evidence * _rank_correlation(predicted, measured) + (1 - evidence) * _ASSUMED_AGREEMENT
+        shares = similarity * np.exp(_SHARPNESS * agreement)
         shares /= shares.sum()
-        return (shares * np.clip(shares @ agreement / P["full"], 0, 1)).astype(np.float32)
+        return (shares * np.clip(shares @ agreement / _FULL_TRUST, 0, 1)).astype(np.float32)
 
 
 def _rank_correlation(columns: np.ndarray, target: np.ndarray) -> np.ndarray:
-    from scipy.stats import rankdata
-
     if len(target) < 2:
         return np.zeros(columns.shape[1])
     ranks = rankdata(np.column_stack([columns, target]), axis=0)

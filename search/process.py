@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import numpy as np
 
-P = dict(noise=0.01)  # a share of the prior variance
+_NOISE = 0.01  # a share of the prior variance
 
 
 class Process:
@@ -15,7 +17,7 @@ class Process:
     variance around it, which keeps the trials of a batch from crowding.
     """
 
-    def __init__(self, inputs: np.ndarray, capacity: int) -> None:
+    def __init__(self, inputs: np.ndarray, capacity: int, points: Iterable[int] = ()) -> None:
         """`inputs` has a row per candidate, in units of the length scale."""
         self.points: list[int] = []
         self._inputs = inputs.astype(np.float32)
@@ -23,11 +25,13 @@ class Process:
         self._whiten = np.zeros((capacity, capacity), np.float32)  # the inverse of the points' Cholesky factor
         self._cross = np.zeros((capacity, len(inputs)), np.float32)  # whitened covariances of points and candidates
         self.variance = np.ones(len(inputs), np.float32)
+        for point in points:
+            self.add_point(point)
 
     def add_point(self, candidate: int) -> None:
         n, size = len(self.points), len(self.variance)
         known = self._cross[:n, candidate]
-        scale = np.sqrt(max(self.variance[candidate], 0) + P["noise"])
+        scale = np.sqrt(max(self.variance[candidate], 0) + _NOISE)
         row = (self._covariance([candidate], slice(None))[0] - known @ self._cross[:n, :size]) / scale
         self._whiten[n, :n], self._whiten[n, n] = -(known @ self._whiten[:n, :n]) / scale, 1 / scale
         self._cross[n, :size] = row
@@ -51,6 +55,12 @@ class Process:
         for at in np.flatnonzero(pending):
             whitened -= self._whiten[:n, at] * (whitened[at] / self._whiten[at, at])
         return whitened @ self._cross[:n, : len(self.variance)]
+
+    def log_likelihood(self, values: np.ndarray) -> float:
+        """Of a value for each point, at the scale that suits them best, and up to a constant."""
+        n = len(self.points)
+        whitened = self._whiten[:n, :n] @ values
+        return float(np.log(self._whiten.diagonal()[:n]).sum() - n / 2 * np.log(whitened @ whitened + 1e-12))
 
     def _covariance(self, points: list[int], candidates: slice) -> np.ndarray:
         """Matérn 3/2."""

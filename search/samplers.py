@@ -43,6 +43,9 @@ class SpaceSampler(optuna.samplers.BaseSampler):
         self._queue.append(config)
 
     def propose(self, study: Study, trial: FrozenTrial) -> Config:
+        return self.draw()
+
+    def draw(self) -> Config:
         for config in self._order:
             if config_key(config) not in self.taken:
                 return config
@@ -52,7 +55,7 @@ class SpaceSampler(optuna.samplers.BaseSampler):
         """Note that `config` is being measured."""
         self.taken.add(config_key(config))
 
-    def observe(self, config: Config, time_us: float | None) -> None:
+    def observe(self, config: Config, time_us: float | None, compile_s: float | None) -> None:
         """Learn a trial's time, or that it failed."""
 
     def is_settled(self) -> bool:
@@ -72,7 +75,7 @@ class SpaceSampler(optuna.samplers.BaseSampler):
 
     def after_trial(self, study: Study, trial: FrozenTrial, state: TrialState, values: Sequence[float] | None) -> None:
         if trial.params:
-            self.observe(trial.params, values[0] if values else None)
+            self.observe(trial.params, values[0] if values else None, trial.user_attrs.get("compile_s"))
 
 
 class ExhaustiveSampler(SpaceSampler):
@@ -82,20 +85,20 @@ class ExhaustiveSampler(SpaceSampler):
 
 
 class TpeSampler(SpaceSampler):
-    """Optuna's TPE. A repeat or an invalid config is not a trial: it is asked again, and at last a random one is."""
+    """Optuna's TPE. An invalid config moves to the nearest valid one. After a few repeats, a random one is tried."""
 
     _ATTEMPTS = 3
 
     def __init__(self, space: Space, seed: int) -> None:
         super().__init__(space, seed)
-        self._tpe = optuna.samplers.TPESampler(seed=seed % 2**32, multivariate=False)
+        self._tpe = optuna.samplers.TPESampler(seed=seed % 2**32)
 
     def propose(self, study: Study, trial: FrozenTrial) -> Config:
         for _ in range(self._ATTEMPTS):
-            config = self.ask_tpe(study, trial)
-            if config in self.space and config_key(config) not in self.taken:
+            config = self.space.closest(self.ask_tpe(study, trial))
+            if config and config_key(config) not in self.taken:
                 return config
-        return super().propose(study, trial)
+        return self.draw()
 
     def ask_tpe(self, study: Study, trial: FrozenTrial) -> Config:
         config: dict[str, Value] = {}

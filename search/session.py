@@ -107,7 +107,8 @@ class Session:
 
 
 def _all_runs(op: Operator) -> list[Run]:
-    return read_runs(path for shelf in find_shelves(default_folders(), op.name) for path in shelf.paths)
+    runs = read_runs(path for shelf in find_shelves(default_folders(), op.name) for path in shelf.paths)
+    return [run for run in runs if run.setup.mode == "gpu"]
 
 
 def _guests(op: Operator, workload: Workload, runner: Runner) -> list[Config]:

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import statistics
-from collections import defaultdict
-from collections.abc import Sequence
-from functools import cached_property
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
 
 from space.device import Device
-from space.knobs import Config, config_key
-from space.protocol import Operator
-from space.schedule import SOURCES, Schedule
-from space.workload import Shape, Workload, complete_shape, distance, visible
+from space.errors import InputError
+from space.features import featurize
+from space.knobs import Config, ConfigKey, config_key
+from space.protocol import Operator, make_workload
+from space.ranker import Ranker
+from space.schedule import SOURCES, Schedule, Timing
+from space.workload import Shape, distance, visible
 
-_NEIGHBOURS = 4
-_UNTIMED_LOSS = 0.25  # assumed of a config on a workload where it was not timed
-_SIMILAR_CASES = 5
+CLOSE = 0.5  # a distance: 40% more bags, or another size of table
+_FINALISTS, _OFFERS, _SIMILAR_CASES = 4, 3, 7
 
 
 def times(schedule: Schedule) -> dict[object, float]:
@@ -47,7 +53,15 @@ def serving_each(op: Operator, schedules: Sequence[Schedule]) -> list[Schedule]:
 
 def fitted(op: Operator, config: Config, shape: Shape, device: Device) -> Config | None:
     """`config`, moved as little as it takes to be valid for this shape and device."""
-    return op.space(Workload(op.name, complete_shape(op.fields, shape)), device).closest(config)
+    return op.space(make_workload(op, shape), device).closest(config)
+
+
+@dataclass(frozen=True)
+class Loan:
+    schedule: Schedule
+    timing: Timing  # its winner, or one of its other finalists
+    config: Config  # that one, fitted to the borrower
+    distance: float
 
 
 class Lenders:
@@ -55,52 +69,84 @@ class Lenders:
 
     def __init__(self, op: Operator, schedules: Sequence[Schedule]) -> None:
         self._op, self.schedules = op, schedules
-        self._losses: dict[tuple[int, int], float | None] = {}
+        self._serving = serving_each(op, schedules)
+        self._ranked = lru_cache(maxsize=4096)(self._rank)
 
-    def ranked(self, shape: Shape, without: Sequence[Schedule] = ()) -> list[Schedule]:
-        """The nearest few. The first is the one whose config does best on all of them, the nearer weighing more.
+    def loans(self, shape: Shape, device: Device, ranker: Ranker | None) -> Iterator[Loan]:
+        """Valid configs for `shape`, the most promising first.
 
-        The very nearest may owe its win to a tie, or to a trait that this shape's data lacks.
+        A schedule of nearly this shape is evidence that no model beats. From further away the nearest winner
+        is often a poor guess, so the ranker chooses among the finalists of all schedules.
         """
-        apart = {id(s): distance(self._op.fields, s.shape, shape) for s in self.schedules if s not in without}
-        near = sorted((s for s in self.schedules if id(s) in apart), key=lambda s: apart[id(s)])[:_NEIGHBOURS]
+        space = self._op.space(make_workload(self._op, shape), device)
 
-        def regret(lender: Schedule) -> float:
-            losses = [(self.loss(lender, other), apart[id(other)]) for other in near]
-            return sum(math.log1p(_UNTIMED_LOSS if loss is None else loss) / (0.1 + far) ** 2 for loss, far in losses)
+        def apart(schedule: Schedule) -> float:
+            return distance(self._op.fields, schedule.shape, shape)
 
-        return sorted(near, key=regret)
+        offers = [(schedule, _finalists(schedule)[0]) for schedule in sorted(self._serving, key=apart)]
+        if ranker:
+            close = [offer for offer in offers if apart(offer[0]) <= CLOSE]
+            offers = close or self._ranked(_rounded(self._op, shape), device, ranker)
+        for schedule, timing in offers[:_OFFERS]:
+            if config := space.closest(timing.config):
+                yield Loan(schedule, timing, config, apart(schedule))
 
-    def loss(self, lender: Schedule, borrower: Schedule) -> float | None:
-        """How much slower the lender's config was than the borrower's own, on the borrower's workload and GPU."""
-        key = id(lender), id(borrower)
-        if key not in self._losses:
-            config = fitted(self._op, lender.config or {}, borrower.shape, borrower.device)
-            time_us = times(borrower).get(config_key(config or {}))
-            self._losses[key] = time_us and borrower.time_us and max(0.0, time_us / borrower.time_us - 1)
-        return self._losses[key]
-
-    def expected_loss(self, apart: float) -> float | None:
-        """The mean loss of the left-out workloads that had to borrow from about as far. None beyond all of them."""
-        known = [(0.0, 0.0), *((far, loss) for _, far, loss in self.left_out if loss is not None)]
-        if len(known) == 1 or apart > 1.5 * max(far for far, _ in known):
-            return 0.0 if apart == 0 else None
-        cases = sorted(known[1:], key=lambda case: abs(case[0] - apart))[:_SIMILAR_CASES]
-        typical = statistics.mean(far for far, _ in cases)
-        return statistics.mean(loss for _, loss in cases) * min(1.0, apart / (typical or 1))
-
-    @cached_property
-    def left_out(self) -> list[tuple[Schedule, float, float | None]]:
-        """For each workload: how far it would borrow from if its shape were not here, and what it would lose."""
-        cases = []
-        for borrower in self.schedules:
-            twins = [s for s in self.schedules if distance(self._op.fields, s.shape, borrower.shape) == 0]
-            for lender in self.ranked(borrower.shape, without=twins)[:1]:
-                far = distance(self._op.fields, lender.shape, borrower.shape)
-                cases.append((borrower, far, self.loss(lender, borrower)))
-        return cases
+    def nearest_distance(self, shape: Shape) -> float:
+        return min(distance(self._op.fields, schedule.shape, shape) for schedule in self.schedules)
 
     def losses_to(self, other: Lenders) -> list[float]:
         """What these schedules lose on another GPU, for each workload where that was timed."""
-        pairs = ((a, b) for a in self.schedules for b in other.schedules if a.shape == b.shape)
-        return [loss for a, b in pairs if (loss := self.loss(a, b)) is not None]
+        pairs = [(a, b) for a in self.schedules for b in other.schedules if a.shape == b.shape]
+        return [loss for a, b in pairs if (loss := loss_of(a.config or {}, b)) is not None]
+
+    def _rank(self, shape: ConfigKey, device: Device, ranker: Ranker) -> list[tuple[Schedule, Timing]]:
+        """By the time to expect over the traits that the data may have, each as often as the schedules have it."""
+        op, seen = self._op, dict(shape)
+        space = op.space(make_workload(op, seen), device)
+        offers: dict[ConfigKey, tuple[Schedule, Timing]] = {}
+        for schedule in sorted(self.schedules, key=lambda each: distance(op.fields, each.shape, seen)):
+            for timing in _finalists(schedule):
+                if (config := space.complete(timing.config)) in space:
+                    offers.setdefault(config_key(config), (schedule, timing))
+        if not offers:
+            return [(schedule, _finalists(schedule)[0]) for schedule in self._serving]
+        expected = np.zeros(len(offers))
+        traits = Counter(tuple((f.name, s.shape[f.name]) for f in op.fields if f.trait) for s in self.schedules)
+        for likely, count in ({(): 1} | traits).items():
+            with contextlib.suppress(InputError):  # this shape cannot have those traits
+                op.work(workload := make_workload(op, seen | dict(likely)))
+                speed = ranker.predict(featurize(op, workload, device, [dict(key) for key in offers]))
+                expected += count / np.maximum(speed, 0.02)
+        ranked = list(offers.values())
+        return [ranked[at] for at in np.argsort(expected, kind="stable")[:_OFFERS]]
+
+
+def loss_of(config: Config, schedule: Schedule) -> float | None:
+    """How much slower than a schedule's winner `config` was, if they were timed together."""
+    time_us = times(schedule).get(config_key(config))
+    return time_us and schedule.time_us and time_us / schedule.time_us - 1
+
+
+def expected_loss(cases: Sequence[tuple[float, float]], apart: float) -> float | None:
+    """The mean loss of the left-out workloads whose nearest schedule was about as far. None far beyond them all."""
+    if apart == 0 or not cases or apart > 1.5 * max(far for far, _ in cases):
+        return None if apart else 0.0
+    similar = sorted(cases, key=lambda case: abs(case[0] - apart))[:_SIMILAR_CASES]
+    return statistics.mean(loss for _, loss in similar) * min(1.0, apart / statistics.mean(far for far, _ in similar))
+
+
+def _finalists(schedule: Schedule) -> list[Timing]:
+    """The winner and those that came close."""
+    assert schedule.config is not None and schedule.time_us is not None
+    close = [other for other in schedule.others[:_FINALISTS] if other.time_us <= 1.1 * schedule.time_us]
+    return [Timing(schedule.config, schedule.time_us), *close]
+
+
+def _rounded(op: Operator, shape: Shape) -> ConfigKey:
+    """Sizes to three significant bits, so that nearby shapes share one ranking."""
+    rounded = dict(shape)
+    for field in op.fields:
+        if field.is_size and field.name in shape:
+            step = 1 << max(0, int(shape[field.name]).bit_length() - 3)
+            rounded[field.name] = -(-int(shape[field.name]) // step) * step
+    return config_key(rounded)

@@ -25,7 +25,7 @@ def features(workload: Workload, device: Device, config: Config) -> dict[str, fl
     if config["variant"] == "chunks":
         crossings = g.tile * int(config["STEPS"]) / length
         steps = most_steps = max(int(config["STEPS"]), crossings) + 0.5 * min(crossings, 1)
-        busy, fill = g.programs, int(config["STEPS"]) / steps
+        busy, fill = float(g.programs), int(config["STEPS"]) / steps
     else:
         tiles = typical / g.tile + 0.5 if ragged else math.ceil(typical / g.tile)
         steps, most_steps = max(1, tiles / splits), math.ceil(longest / (g.tile * splits))

@@ -25,6 +25,7 @@ class Decision:
     reason: str
     file: str | None = None
     entry: int | None = None  # in that file's list, from 1
+    time_us: float | None = None
     distance: float | None = None  # to a borrowed schedule's shape, in weighted doublings
     expected_loss: float | None = None  # against tuning this shape; 0.03 is 3% slower. None if unknown.
     device: Device | None = field(default=None, repr=False)
@@ -33,10 +34,6 @@ class Decision:
     @property
     def gpu(self) -> str | None:
         return self.device.name if self.device else None
-
-    @property
-    def time_us(self) -> float | None:
-        return self.schedule.time_us if self.schedule else None
 
     @property
     def runner_up(self) -> Timing | None:

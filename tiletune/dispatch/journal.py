@@ -108,7 +108,7 @@ def _pin(decision: Decision) -> Schedule:
         time_us=timed.time_us if timed else None,
         source="pinned",
         kernel_hash=find_operator(decision.op).kernel_hash(config) if config else None,
-        triton=str(installed("triton")).split("+")[0],
+        triton=installed("triton"),
         torch=installed("torch"),
         origin=schedule.origin if schedule and schedule.source == "pinned" else origin,
     )

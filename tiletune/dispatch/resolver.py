@@ -15,16 +15,18 @@ from space.device import Device
 from space.errors import InputError, TiletuneError, unknown
 from space.files import located
 from space.knobs import Config, show
-from space.lending import Lenders, serving
+from space.lending import CLOSE, Lenders, Loan, expected_loss, serving
 from space.protocol import Operator, label, make_workload
-from space.schedule import Schedule
-from space.workload import Shape, Workload, distance
+from space.ranker import Ranker, shipped_ranker
+from space.schedule import Schedule, Timing, is_current
+from space.workload import Shape, Workload
 from tiletune.dispatch.decision import Decision
 from tiletune.dispatch.library import Library
 from tiletune.dispatch.overrides import Override
 
 MODES = ("tune", "lookup", "strict", "off")
 _HOST_TIE = 1.15  # host times move this much from run to run
+_COMPARABLE = 3.0  # the distance up to which a schedule's race with PyTorch says who wins here
 
 
 def current_mode() -> str:
@@ -37,7 +39,7 @@ def current_mode() -> str:
 @cache
 def installed(package: str) -> str | None:
     try:
-        return metadata.version(package)
+        return metadata.version(package).split("+")[0]
     except metadata.PackageNotFoundError:
         return None
 
@@ -103,10 +105,9 @@ class Resolver:
         by_likeness = sorted(self.library.lenders, key=lambda other: -self.device.similarity(other))
         for device in by_likeness[:2]:
             lenders = self.library.lenders[device]
-            for schedule in lenders.ranked(self.shape):
-                own = device.same_model(self.device) and distance(self.op.fields, schedule.shape, self.shape) == 0
-                if not own and (config := self._space.closest(schedule.config or {})):
-                    yield self._borrowed(schedule, config, lenders)
+            for loan in lenders.loans(self.shape, self.device, self._ranker):
+                if loan.distance or not device.same_model(self.device):  # else it was tried as tuned
+                    yield self._borrowed(loan, lenders)
         reason = f"no stored schedule applies, so the operator's rule chose. {self._tune_command}"
         yield self._decision(self.op.default(self._workload, self.device), "default", reason)
 
@@ -122,30 +123,34 @@ class Resolver:
             schedule, shared = serving(left), len(left) > 1
             left.remove(schedule)
             if schedule.source == "pinned":
-                yield self._from(schedule, schedule.config, "override", f"pinned (it was {schedule.origin or 'set'})")
+                yield self._from(schedule, "override", f"pinned (it was {schedule.origin or 'set'})")
             else:
-                note = f" Of the {len(left) + 1} workloads of this shape, it has the smallest worst loss." * shared
-                yield self._from(schedule, schedule.config, "tuned", "tuned for this shape on this GPU", note)
+                note = f"Of the {len(left) + 1} workloads of this shape, it has the smallest worst loss."
+                yield self._from(schedule, "tuned", "tuned for this shape on this GPU", [note] * shared)
 
-    def _borrowed(self, schedule: Schedule, config: Config, lenders: Lenders) -> Decision:
+    def _borrowed(self, loan: Loan, lenders: Lenders) -> Decision:
+        schedule, ranker = loan.schedule, self._ranker
         here = schedule.device.same_model(self.device)
-        apart = distance(self.op.fields, schedule.shape, self.shape)
-        loss = lenders.expected_loss(apart)
+        cases = ranker.cases if ranker and ranker.device.same_model(schedule.device) else ()
+        loss = expected_loss(cases, lenders.nearest_distance(self.shape))
         if not here and loss is not None:
             between = self._loss_between_gpus(schedule.device)
             loss = None if between is None else loss + between
+        notes = []
+        if ranker and loan.distance > CLOSE:
+            notes.append("No schedule is close, so the cost model chose among the stored finalists.")
+        if changed := {name: value for name, value in loan.config.items() if loan.timing.config.get(name) != value}:
+            notes.append(f"Changed to fit: {show(changed)}.")
         if loss is not None:
-            outlook = f" Expect it to be about {loss:.1%} slower than a tuned one."
+            notes.append(f"Expect it to be about {loss:.1%} slower than a tuned one.")
         else:
-            cause = "Across architectures" if schedule.device.arch != self.device.arch else "With no case like it timed,"
-            outlook = f" {cause} the loss is unknown. {self._tune_command}"
-        if changed := {name: value for name, value in config.items() if (schedule.config or {}).get(name) != value}:
-            outlook = f" Changed to fit: {show(changed)}.{outlook}"
-        origin = label(self.op, schedule.shape) if apart else "this shape"
-        what = f"borrowed from {origin} on {'this GPU' if here else f'the {schedule.device.name}'}"
-        what += f", at distance {apart:.2f}"
-        decision = self._from(schedule, config, "nearest" if here else "transferred", what, outlook)
-        return replace(decision, distance=round(apart, 3), expected_loss=None if loss is None else round(loss, 4))
+            cause = "Across architectures" if schedule.device.arch != self.device.arch else "With no like case timed,"
+            notes.append(f"{cause} the loss is unknown. {self._tune_command}")
+        what = "borrowed from " + (label(self.op, schedule.shape) if loan.distance else "this shape")
+        what += f" on {'this GPU' if here else f'the {schedule.device.name}'}, at distance {loan.distance:.2f}"
+        decision = self._from(schedule, "nearest" if here else "transferred", what, notes, loan.timing)
+        loss = None if loss is None else round(loss, 4)
+        return replace(decision, config=dict(loan.config), distance=round(loan.distance, 3), expected_loss=loss)
 
     def _loss_between_gpus(self, lender: Device) -> float | None:
         """Known only within one architecture, from its GPUs that have timed each other's schedules."""
@@ -154,33 +159,42 @@ class Resolver:
         return statistics.mean(losses) if losses else None
 
     def _unless_torch_is_faster(self, decision: Decision) -> Decision:
-        schedule = decision.schedule
-        if decision.source not in ("tuned", "nearest") or not (schedule and schedule.time_us and schedule.rival):
+        schedule, rival = decision.schedule, decision.rival
+        if not (schedule and decision.time_us and rival and rival.name == "torch"):
             return decision
-        if schedule.rival.name != "torch":
+        if decision.source not in ("tuned", "nearest") or (decision.distance or 0) > _COMPARABLE:
             return decision
         scale = self.op.work(self._workload).bytes / self.op.work(schedule.workload).bytes
-        ours, theirs, tie = schedule.time_us * scale, schedule.rival.time_us * scale, 1 + (schedule.spread or 0)
-        how = "on the GPU"
-        if self.eager and schedule.host_us and schedule.rival.host_us and max(schedule.host_us, ours) > ours:
-            ours, theirs = schedule.host_us, max(theirs, schedule.rival.host_us)
+        ours, theirs = decision.time_us * scale, rival.time_us * scale
+        how, tie = "on the GPU", 1 + (schedule.spread or 0)
+        if self.eager and schedule.host_us and rival.host_us and schedule.host_us > ours:
+            ours, theirs = schedule.host_us, max(theirs, rival.host_us)
             how, tie = "in eager calls, host time included", _HOST_TIE
         if theirs * tie >= ours:
             return decision
         reason = f"PyTorch measured faster {how}: {theirs:.1f} µs against {ours:.1f} µs. Ours was {decision.reason}"
         return replace(decision, config=None, source="torch", reason=reason)
 
-    def _from(self, schedule: Schedule, config: Config | None, source: str, what: str, note: str = "") -> Decision:
+    def _from(
+        self, schedule: Schedule, source: str, what: str, notes: Sequence[str] = (), timing: Timing | None = None
+    ) -> Decision:
+        """A decision for the schedule's winner, or for another of its timings."""
         file, entry = self.library.place(schedule)
-        facts = [f"{schedule.time_us:.2f} µs" + " (replayed)" * (schedule.source == "replayed")] if schedule.time_us else []
-        facts += [f"runner-up {schedule.runner_up.time_us:.2f} µs"] if schedule.runner_up else []
-        facts += [f"{schedule.rival.name} {schedule.rival.time_us:.2f} µs"] if schedule.rival else []
-        reason = f"{what}, by {file}, entry {entry}{': ' * bool(facts)}{', '.join(facts)}.{note}"
-        if schedule.config and schedule.kernel_hash not in (None, self.op.kernel_hash(schedule.config)):
-            reason += " The kernel has been edited since, so that time may not hold."
-        if schedule.triton and installed("triton") and schedule.triton != str(installed("triton")).split("+")[0]:
-            reason += f" It was chosen under Triton {schedule.triton}, and this is {installed('triton')}."
-        return self._decision(config, source, reason, file=file, entry=entry, schedule=schedule)
+        config, time_us = (timing.config, timing.time_us) if timing else (schedule.config, schedule.time_us)
+        facts = [f"{time_us:.2f} µs" + " (replayed)" * (schedule.source == "replayed")] if time_us else []
+        if config != schedule.config:
+            facts.append(f"its winner {schedule.time_us:.2f} µs")
+        elif schedule.runner_up:
+            facts.append(f"runner-up {schedule.runner_up.time_us:.2f} µs")
+        if schedule.rival:
+            facts.append(f"{schedule.rival.name} {schedule.rival.time_us:.2f} µs")
+        reason = [f"{what}, by {file}, entry {entry}{': ' * bool(facts)}{', '.join(facts)}.", *notes]
+        if not is_current(schedule):
+            reason.append("The kernel has been edited since, so that time may not hold.")
+        if schedule.triton and installed("triton") not in (None, schedule.triton):
+            reason.append(f"It was chosen under Triton {schedule.triton}, and this is {installed('triton')}.")
+        evidence = {"file": file, "entry": entry, "time_us": time_us, "schedule": schedule}
+        return self._decision(config, source, " ".join(reason), **evidence)
 
     def _decision(self, config: Config | None, source: str, reason: str, **evidence: Any) -> Decision:
         return Decision(self.op.name, self.shape, config and dict(config), source, reason, device=self.device, **evidence)
@@ -188,6 +202,10 @@ class Resolver:
     @cached_property
     def _workload(self) -> Workload:
         return make_workload(self.op, self.shape)
+
+    @property
+    def _ranker(self) -> Ranker | None:
+        return shipped_ranker(self.op.name, self.device)
 
     @cached_property
     def _space(self) -> Space:

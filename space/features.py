@@ -1,14 +1,13 @@
-"""Configs as columns of numbers. Columns go by name, so history with other knobs still lines up."""
+"""Configs as columns of numbers, for cost models. Columns go by name, so history with other knobs still lines up."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from space.configs import Space
 from space.device import Device
 from space.knobs import Config
 from space.protocol import Operator
@@ -41,15 +40,6 @@ def to_matrix(table: Table, columns: Sequence[str]) -> np.ndarray:
     for at, name in enumerate(columns):
         matrix[:, at] = table.get(name, 0.0 if "=" in name else math.nan)
     return matrix
-
-
-def describable(space: Space, configs: Iterable[Config]) -> list[bool]:
-    """Which configs have the knobs that the operator's features read. Old runs may have others."""
-    kinds = {knob.name: type(knob.values[0]) for knob in space.knobs}
-    return [
-        all(type(config.get(knob.name)) is kinds[knob.name] for knob in space.knobs if knob.applies(config))
-        for config in configs
-    ]
 
 
 def _encode(rows: Sequence[Mapping[str, object]], prefix: str) -> tuple[Table, list[str]]:

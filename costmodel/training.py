@@ -1,0 +1,46 @@
+"""Trains, validates and stores a model for each operator and GPU."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from costmodel.card import Entry
+from costmodel.dataset import make_groups
+from costmodel.history import Shelf
+from costmodel.model import fit
+from costmodel.runlog import read_runs
+from costmodel.validation import held_out, judge
+from space.registry import built_in
+
+_TOP_FEATURES = 6
+
+
+def train_models(shelves: Sequence[Shelf], folder: Path, seed: int = 0) -> Iterator[Entry]:
+    threads = min(os.cpu_count() or 1, 8)
+    for name in dict.fromkeys(shelf.op for shelf in shelves):
+        op, trained = built_in(name), []
+        for shelf in (shelf for shelf in shelves if shelf.op == name):
+            runs = read_runs(shelf.paths)
+            if groups := make_groups(op, runs):
+                source = replace(fit(shelf.device, groups, seed, threads), fingerprint=shelf.fingerprint(op))
+                source.save(shelf.model_path(folder))
+                trained.append((shelf, groups, source, sorted({run.setup.triton for run in runs if run.setup.triton})))
+        for shelf, groups, source, triton in trained:
+            others = [other for _, _, other, _ in trained if other is not source]
+            top = itertools.islice(source.importances().items(), _TOP_FEATURES)
+            yield Entry(
+                op=name,
+                gpu=shelf.device.name,
+                file=shelf.model_path(folder).name,
+                runs=len(shelf.paths),
+                rows=source.rows,
+                failed=sum(int((group.speed == 0).sum()) for group in groups),
+                triton=triton,
+                held_out=held_out(op, shelf.device, groups, seed, threads),
+                from_other_gpus=[judge(op, others, group) for group in groups] if others else [],
+                top_features={feature: round(share, 3) for feature, share in top},
+            )

@@ -1,0 +1,146 @@
+"""Tune anything that a Python function can time."""
+
+from __future__ import annotations
+
+import logging
+import math
+import numbers
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from costmodel.history import fit_sources
+from costmodel.importers import read_history
+from costmodel.runlog import Setup, Trial
+from search.guided import GuidedSampler
+from search.loop import Search
+from search.prior import Prior
+from search.runner import Final
+from search.tuning import all_failed
+from space.configs import ListedSpace, Space, infer_knob
+from space.device import device_named
+from space.errors import InputError, TiletuneError, summary
+from space.knobs import Config, ConfigKey, Value, config_key
+from space.workload import Workload
+
+_log = logging.getLogger("tiletune")
+
+
+@dataclass(frozen=True)
+class Result:
+    config: dict[str, Any]
+    time: float  # in the unit that `measure` returns
+    trials: int
+    failed: int
+    learned_from: Mapping[str, float]  # each GPU's final weight in the prior
+
+
+def minimize(
+    measure: Callable[[dict[str, Any]], float],
+    configs: Iterable[Mapping[str, Any]] | Mapping[str, Iterable[Any]],
+    trials: int = 50,
+    learn_from: Iterable[str | os.PathLike[str]] = (),
+    gpu: str | None = None,
+    shape: Mapping[str, Any] | None = None,
+    seed: int = 0,
+    *,
+    stop_early: bool = False,
+) -> Result:
+    """Find the config for which `measure` returns the least time.
+
+    `configs` is a list of dicts, or a dict of lists for their product. `measure` may raise, which fails that
+    config. It is called at most `trials` times, and never twice for one config. `learn_from` names the only
+    history that is used: run logs, Kernel Tuner caches, T4 files, tables, or folders of them. `gpu` and `shape`
+    say what is being tuned now.
+    """
+    if not isinstance(trials, numbers.Integral) or trials < 1:
+        raise InputError(f"trials must be a whole number, 1 or more, not {trials!r}.")
+    if not callable(measure):
+        raise InputError("measure must be a function that takes a config and returns its time.")
+    runner = _FunctionRunner(measure, configs, Setup(device_named(gpu or "")))
+    paths = [learn_from] if isinstance(learn_from, str | os.PathLike) else list(learn_from or ())
+    sources = fit_sources(None, read_history(map(Path, paths)), int(seed))
+    workload = Workload("", {name: _plain(value) for name, value in (shape or {}).items()})
+    known = {column.partition("=")[0] for source in sources for column in source.columns}
+    if sources and known.isdisjoint(knob.name for knob in runner.space.knobs):
+        _log.warning("the history has none of these configs' knobs, so it cannot help")
+    sampler = GuidedSampler(runner.space, int(seed), Prior(None, workload, runner.setup.device, sources))
+    search = Search(sampler, runner)
+    search.advance(int(trials), stop_early=stop_early)
+    failed = [trial for trial in search.trials if trial.time_us is None]
+    for best in search.fastest(1):
+        time = runner.times[config_key(best.config)]
+        return Result(runner.as_given(best.config), time, len(search.trials), len(failed), sampler.learned_from())
+    raise TiletuneError(all_failed(failed)) from runner.last_error
+
+
+class _FunctionRunner:
+    """The search sees numbers, text and flags. Any other value goes by its repr, and is given back as it came."""
+
+    slots = 1
+
+    def __init__(self, measure: Callable[[dict[str, Any]], float], configs: Any, setup: Setup) -> None:
+        self._measure, self.setup = measure, setup
+        self._given: dict[tuple[str, Value], Any] = {}
+        self._queue: deque[Config] = deque()
+        self.times: dict[ConfigKey, float] = {}
+        self.last_error: Exception | None = None
+        self.space = self._product(configs) if isinstance(configs, Mapping) else self._listed(configs)
+        if not self.space.knobs:
+            raise InputError("there are no configs to try. Give a list of dicts, or a dict of lists.")
+
+    def as_given(self, config: Config) -> dict[str, Any]:
+        return {name: self._given[name, value] for name, value in config.items()}
+
+    def submit(self, config: Config) -> None:
+        self._queue.append(config)
+
+    def result(self) -> Trial:
+        config = self._queue.popleft()
+        try:
+            returned = self._measure(self.as_given(config))
+        except Exception as error:
+            self.last_error = error
+            return Trial(config, "error", error=f"{type(error).__name__}: {summary(error)}")
+        if not hasattr(returned, "__float__") or float(returned) < 0:
+            raise InputError(f"measure must return a time, or raise. For {self.as_given(config)} it returned {returned!r}.")
+        if not math.isfinite(time := float(returned)):
+            return Trial(config, "error", error=f"measure returned {time}")
+        self.times[config_key(config)] = time
+        return Trial(config, time_us=max(time, 1e-30))
+
+    def retime(self, finalists: Sequence[Trial]) -> Final:
+        raise NotImplementedError("measure is never called twice for one config")
+
+    def _product(self, lists: Mapping[str, Any]) -> Space:
+        knobs = []
+        for name, values in lists.items():
+            if isinstance(values, str) or not isinstance(values, Iterable) or not (values := list(values)):
+                raise InputError(f"configs[{name!r}] must be a list of one or more values, not {values!r}.")
+            knobs.append(infer_knob(name, [self._encode(name, value) for value in values]))
+        return Space(knobs)
+
+    def _listed(self, configs: Any) -> Space:
+        listed = list(configs) if isinstance(configs, Iterable) else [configs]
+        if odd := [config for config in listed if not isinstance(config, Mapping)]:
+            raise InputError(f"configs must be a list of dicts, or a dict of lists. It holds {odd[0]!r}.")
+        return ListedSpace({name: self._encode(name, value) for name, value in each.items()} for each in listed)
+
+    def _encode(self, name: str, value: Any) -> Value:
+        if not isinstance(name, str):
+            raise InputError(f"a knob's name must be text, not {name!r}.")
+        self._given.setdefault((name, plain := _plain(value)), value)
+        return plain
+
+
+def _plain(value: Any) -> Value:
+    if type(value) in (int, bool, str):
+        return value
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, numbers.Real) and math.isfinite(value):
+        return float(value)
+    return str(value) if isinstance(value, str) else repr(value)
