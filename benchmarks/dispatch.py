@@ -1,6 +1,6 @@
 """The dispatcher's cost on a GPU: host time beside hand-written wrappers, and 10,000 distinct shapes.
 
-    python benchmarks/dispatch.py
+python benchmarks/dispatch.py
 """
 
 import random

@@ -85,5 +85,7 @@ def _markdown(entries: Sequence[Entry], seed: int) -> Iterator[str]:
         rows += [(op, entry.gpu, "the GPU", *means(entry.from_other_gpus)) for entry in own if entry.from_other_gpus]
     yield from table(("operator", "GPU", "held out", *HEADINGS), rows)
     yield "\n## Top features\n\nBy their share of the trees' gain.\n"
-    rows = [(e.op, e.gpu, ", ".join(f"`{name}` {share:.0%}" for name, share in e.top_features.items())) for e in entries]
+    rows = [
+        (e.op, e.gpu, ", ".join(f"`{name}` {share:.0%}" for name, share in e.top_features.items())) for e in entries
+    ]
     yield from table(("operator", "GPU", "features"), rows)

@@ -90,14 +90,16 @@ def _t4(document: dict[str, Any], name: str) -> Run:
     unit, trials = take(take(document, "metadata", dict, {}), "timeunit", str, "ms"), []
     for number, entry in enumerate(take(document, "results", list), 1):
         with located(f"result {number}"):
-            timed = next((m for m in take(entry, "measurements", list, []) if take(m, "name", str) == "time"), {})
+            timed: Any = next((m for m in take(entry, "measurements", list, []) if take(m, "name", str) == "time"), {})
             own_unit = (take(timed, "unit", str, "") or unit).lower()
             if own_unit not in _T4_MICROSECONDS:
                 raise InputError(f"the time unit {own_unit!r} is not one of s, ms, us and ns.")
             validity = take(entry, "invalidity", str, "correct")
             time = timed.get("value") if validity == "correct" else validity
             compile_ms = take(entry, "times", dict, {}).get("compilation")
-            trials.append(_trial(_config(take(entry, "configuration", dict)), time, _T4_MICROSECONDS[own_unit], compile_ms))
+            trials.append(
+                _trial(_config(take(entry, "configuration", dict)), time, _T4_MICROSECONDS[own_unit], compile_ms)
+            )
     words = re.split(r"[_\s-]+", re.sub(r"[_-]T4$", "", name))  # as in KERNEL_GPU_T4: the format names no GPU
     devices = [device_named(" ".join(words[at:])) for at in range(len(words))]
     device = next((each for each in devices if each.arch), device_named(name))
@@ -105,7 +107,9 @@ def _t4(document: dict[str, Any], name: str) -> Run:
 
 
 def _config(values: dict[str, Any]) -> Config:
-    return {name: value if isinstance(value, int | float | str) else json.dumps(value) for name, value in values.items()}
+    return {
+        name: value if isinstance(value, int | float | str) else json.dumps(value) for name, value in values.items()
+    }
 
 
 def _trial(config: Config, time: Any, microseconds: float, compile_ms: Any) -> Trial:

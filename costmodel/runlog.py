@@ -204,7 +204,9 @@ def _run_from_header(header: dict[str, Any]) -> Run:
         device_from_json(take(header, "device", dict)),
         take(header, "mode", str),
         take(header, "method", str, ""),
-        *(take(header, name, str, None) for name in ("driver", "triton", "torch")),
+        take(header, "driver", str, None),
+        take(header, "triton", str, None),
+        take(header, "torch", str, None),
         take(header, "ceiling_gbs", float, None),
     )
     workload = Workload(take(header, "op", str), take_values(header, "shape"))

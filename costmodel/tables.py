@@ -31,7 +31,10 @@ def read_table(text: str, path: Path, name: str) -> list[Run]:
         if line <= header_line or not any(cells) or list(map(_column, cells)) == header:
             continue
         with located(f"{path}, line {line}"):
-            if any(cells[len(header) :]) or len(cells) < max(at for at, c in enumerate(header) if c and c != "status") + 1:
+            if (
+                any(cells[len(header) :])
+                or len(cells) < max(at for at, c in enumerate(header) if c and c != "status") + 1
+            ):
                 raise InputError(f"it has {len(cells)} cells, and the header has {len(header)}.")
             row = {column: cell for column, cell in zip(header, cells, strict=False) if column}
             gpu, shape, trial = _parse_row(row, decimal_comma=delimiter != ",")
@@ -54,7 +57,10 @@ def failure_status(text: str) -> str:
 def _find_header(text: str, path: Path) -> tuple[str, int, list[str]]:
     for number, line in enumerate(text.splitlines()[:_TITLE_LINES], 1):
         for delimiter in ",;\t|":
-            header = [_column(cell) for cell in next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True), [])]
+            header = [
+                _column(cell)
+                for cell in next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True), [])
+            ]
             if len(header) > 1 and not _MICROSECONDS.keys().isdisjoint(header):
                 named = [column for column in header if column]
                 if twice := [column for column in named if named.count(column) > 1]:
@@ -62,7 +68,9 @@ def _find_header(text: str, path: Path) -> tuple[str, int, list[str]]:
                 if _MICROSECONDS.keys() <= set(header):
                     raise InputError(f"{path}, line {number}: keep one of time_ms and time_us.")
                 return delimiter, number, header
-    raise InputError(f"{path} is not a run log, a Kernel Tuner cache, a T4 file, or a table with a time_ms or time_us column.")
+    raise InputError(
+        f"{path} is not a run log, a Kernel Tuner cache, a T4 file, or a table with a time_ms or time_us column."
+    )
 
 
 def _rows(text: str, delimiter: str, path: Path) -> Iterator[tuple[int, list[str]]]:

@@ -21,7 +21,9 @@ from space.terminal import Terminal, json_option, run
 def train(data: tuple[Path, ...], out: Path | None, seed: int, as_json: bool) -> None:
     """Train a cost model for each operator and GPU, validate it on held-out workloads, and write a model card."""
     if missing := [folder for folder in data if not folder.is_dir()]:
-        raise InputError(f"{missing[0]} is not a folder. --data takes folders of run logs; `tiletune import` reads others.")
+        raise InputError(
+            f"{missing[0]} is not a folder. --data takes folders of run logs; `tiletune import` reads others."
+        )
     from costmodel.card import HEADINGS, MEASURES, means, regressions, write_card
     from costmodel.history import default_folders, find_shelves, user_models
     from costmodel.training import train_models
@@ -34,14 +36,18 @@ def train(data: tuple[Path, ...], out: Path | None, seed: int, as_json: bool) ->
         terminal.say(f"{entry.op} on the {entry.gpu}: {entry.rows:,} configs from {entry.runs} runs")
         rows = [(q.workload, q.rows, *(f"{getattr(q, name):.3f}" for name in MEASURES)) for q in entry.held_out]
         rows += [("mean", "", *means(entry.held_out))] if rows else []
-        rows += [("mean, by the other GPUs' models", "", *means(entry.from_other_gpus))] if entry.from_other_gpus else []
+        rows += (
+            [("mean, by the other GPUs' models", "", *means(entry.from_other_gpus))] if entry.from_other_gpus else []
+        )
         if rows:
             terminal.table(("held-out workload", "configs", *HEADINGS), rows)
         else:
             terminal.say("Not validated: that takes a second workload or GPU.")
         terminal.say()
     if not entries:
-        raise InputError(f"there is no measured run in {', '.join(map(str, folders))}. Run logs end in .jsonl or .jsonl.gz.")
+        raise InputError(
+            f"there is no measured run in {', '.join(map(str, folders))}. Run logs end in .jsonl or .jsonl.gz."
+        )
     earlier = next((card for folder in (out, SHIPPED / "models") if (card := folder / "card.json").exists()), None)
     worse = regressions(earlier, entries) if earlier else []
     write_card(out, entries, seed)

@@ -37,7 +37,7 @@ def held_out(op: Operator | None, device: Device, groups: Sequence[Group], seed:
     keys = [show(visible(op.fields, group.workload.shape) if op else group.workload.shape) for group in groups]
     if len(set(keys)) < 2:
         return []
-    qualities = {}
+    qualities: dict[int, Quality] = {}
     for train, test in GroupKFold(min(_FOLDS, len(set(keys)))).split(keys, groups=keys):
         step = -(-sum(len(groups[at].speed) for at in train) // _MOST_ROWS)
         source = fit(device, [_every(step, groups[at]) for at in train], seed, threads)

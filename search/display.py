@@ -92,13 +92,17 @@ def _rows(outcome: Outcome) -> list[tuple[str, str]]:
         ("time", f"{schedule.time_us:.2f} µs{spread} on the {schedule.device.name} ({schedule.source})"),
     ]
     if rival := schedule.rival:
-        rows.append(("rival", f"{rival.name} {rival.time_us:.2f} µs ({rival.time_us / schedule.time_us:.2f} x our time)"))
+        rows.append(
+            ("rival", f"{rival.name} {rival.time_us:.2f} µs ({rival.time_us / schedule.time_us:.2f} x our time)")
+        )
     if schedule.ceiling_share is not None:
         rows.append(("ceiling", f"{schedule.ceiling_share:.0%} of the measured memory bandwidth"))
     causes = ", ".join(f"{count} {status}" for status, count in outcome.failures.items())
     tried = "replayed" if schedule.source == "replayed" else "measured"
     counts = f"{outcome.proposed:,} proposed, {outcome.pruned:,} pruned, {outcome.trials:,} {tried}"
-    rows.append(("candidates", f"{counts}, {outcome.failed} failed{causes and f' ({causes})'}, in {outcome.seconds:.1f} s"))
+    rows.append(
+        ("candidates", f"{counts}, {outcome.failed} failed{causes and f' ({causes})'}, in {outcome.seconds:.1f} s")
+    )
     if outcome.learned_from:
         rows.append(("learned from", ", ".join(f"{gpu} (weight {w:.2f})" for gpu, w in outcome.learned_from.items())))
     return [*rows, ("log", str(outcome.log))]

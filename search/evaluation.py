@@ -72,7 +72,9 @@ class Evaluation:
         op = built_in(target.workload.op)
         guided = contender == "guided" or contender in CONTROLS
         sources = list(self._history(op, target, contender, seed)) if guided and contender != "no-history" else []
-        prior = (_ShuffledPrior if contender == "shuffled-model" else Prior)(op, target.workload, target.device, sources)
+        prior = (_ShuffledPrior if contender == "shuffled-model" else Prior)(
+            op, target.workload, target.device, sources
+        )
         search = Search(make_sampler("guided" if guided else contender, recording.space, seed, prior), recording)
         search.advance(trials)
         return search
@@ -85,7 +87,9 @@ class Evaluation:
         for (name, device), groups in self._groups.items():
             if name != target.workload.op or (self._hold_out != "shape" and device.same_model(target.device)):
                 continue
-            kept = [group for group in groups if self._hold_out == "gpu" or seen(group.workload) != seen(target.workload)]
+            kept = [
+                group for group in groups if self._hold_out == "gpu" or seen(group.workload) != seen(target.workload)
+            ]
             key = name, device, tuple(map(id, kept)), spoil, seed * self._refit
             if kept and key not in self._sources:
                 self._sources[key] = fit(device, [_spoilt(group, spoil) for group in kept], seed * self._refit)

@@ -107,7 +107,9 @@ def _write_code(out: Path, kind: str, chosen: Sequence[Schedule]) -> tuple[list[
     runnable: dict[Operator, Sequence[Schedule]] = {}
     for name in dict.fromkeys(schedule.op for schedule in chosen):
         if op := built_in(name):
-            own = [s for s in chosen if s.op == name and s.config and fitted(op, s.config, s.shape, s.device) == s.config]
+            own = [
+                s for s in chosen if s.op == name and s.config and fitted(op, s.config, s.shape, s.device) == s.config
+            ]
             runnable |= {op: serving_each(op, own)} if own else {}
     if not runnable:
         raise InputError("none of these schedules is a valid config of a built-in operator. Export them as JSON.")

@@ -31,7 +31,7 @@ def serve(control_fd: int) -> None:
             os._exit(0)
         if os.fork() == 0:
             control.close()
-            _work(*fds, niceness=request[0])
+            _work(fds[0], fds[1], niceness=request[0])
         for fd in fds:
             os.close(fd)
 

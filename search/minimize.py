@@ -106,7 +106,9 @@ class _FunctionRunner:
             self.last_error = error
             return Trial(config, "error", error=f"{type(error).__name__}: {summary(error)}")
         if not hasattr(returned, "__float__") or float(returned) < 0:
-            raise InputError(f"measure must return a time, or raise. For {self.as_given(config)} it returned {returned!r}.")
+            raise InputError(
+                f"measure must return a time, or raise. For {self.as_given(config)} it returned {returned!r}."
+            )
         if not math.isfinite(time := float(returned)):
             return Trial(config, "error", error=f"measure returned {time}")
         self.times[config_key(config)] = time

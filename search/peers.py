@@ -20,7 +20,15 @@ from space.errors import InputError
 
 PEERS = tuple(
     f"kernel-tuner:{name}"
-    for name in ("genetic_algorithm", "dual_annealing", "simulated_annealing", "pso", "greedy_ils", "diff_evo", "bayes_opt")
+    for name in (
+        "genetic_algorithm",
+        "dual_annealing",
+        "simulated_annealing",
+        "pso",
+        "greedy_ils",
+        "diff_evo",
+        "bayes_opt",
+    )
 )
 
 

@@ -57,9 +57,9 @@ def find_recording(op: Operator, workload: Workload, runs: Sequence[Run], gpu: s
     recordings = [runner for own in same.values() if (runner := ReplayRunner(op, own)).space.bound]
     if recordings:
         return max(recordings, key=lambda runner: (runner.space.bound, runner.setup.device.name))
-    names = {parse_workload(op, name): name for name in op.workloads}
+    named = {parse_workload(op, name): name for name in op.workloads}
     current = (run.workload for run in runs if any(not is_outdated(op, trial) for trial in run.trials))
-    listed = [f"\n  {names.get(each, ''):<12} {label(op, each.shape)}" for each in dict.fromkeys(current)]
+    listed = [f"\n  {named.get(each, ''):<12} {label(op, each.shape)}" for each in dict.fromkeys(current)]
     raise InputError(
         f"{op.name} {label(op, workload.shape)} was not recorded, so it cannot be replayed. Tune it on a GPU"
         + (f", or pass one of these to --shape:{''.join(listed)}" if listed else ".")

@@ -56,7 +56,7 @@ def tune(
     if trials is not None and trials < 1:
         raise InputError(f"--trials must be 1 or more, not {trials}.")
     live = replay is None and gpu_present()
-    for path in filter(None, (out, live and user_schedules())):
+    for path in filter(None, (out, user_schedules() if live else None)):
         check_writable(path)
         read_existing(path)
     with Gpu() if live else contextlib.nullcontext() as gpu:

@@ -25,7 +25,7 @@ CLOSE = 0.5  # a distance: 40% more bags, or another size of table
 _FINALISTS, _OFFERS, _SIMILAR_CASES = 4, 3, 7
 
 
-def times(schedule: Schedule) -> dict[object, float]:
+def times(schedule: Schedule) -> dict[ConfigKey, float]:
     """Every config that was timed in this schedule's final rounds."""
     own = {config_key(schedule.config): schedule.time_us} if schedule.config and schedule.time_us else {}
     return {config_key(other.config): other.time_us for other in schedule.others} | own

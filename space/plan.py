@@ -121,6 +121,4 @@ def describe(call: Call) -> Call:
 def with_free_lengths(call: Call, names: Iterable[str]) -> Call:
     """The described call, with the first size of each named tensor left open as `NAME_len`."""
     specs = [spec for name in names if (spec := getattr(call, name)) is not None]
-    return call._replace(
-        **{s.name: replace(s, shape=(Size(f"{s.name}_len", s.shape[0]), *s.shape[1:])) for s in specs}
-    )
+    return call._replace(**{s.name: replace(s, shape=(Size(f"{s.name}_len", s.shape[0]), *s.shape[1:])) for s in specs})

@@ -39,6 +39,9 @@ class Operator(Protocol):
     workloads: Mapping[str, Shape]  # by name, as differences from the fields' defaults
     free: tuple[str, ...]  # the tensors whose first size may change between calls of one plan
 
+    def __hash__(self) -> int:
+        """Caches are keyed by the operator. A plain class has this already."""
+
     def space(self, workload: Workload, device: Device) -> Space: ...
 
     def default(self, workload: Workload, device: Device) -> Config:

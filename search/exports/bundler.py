@@ -38,7 +38,11 @@ def bundle(roots: Iterable[tuple[str, str]]) -> str:
     for root in roots:
         visit(*root)
     future, *others = imports
-    return "\n".join([future, "", *sorted(others, key=lambda line: (line[0] == "f", line))]) + "\n\n\n" + "\n\n\n".join(parts)
+    return (
+        "\n".join([future, "", *sorted(others, key=lambda line: (line[0] == "f", line))])
+        + "\n\n\n"
+        + "\n\n\n".join(parts)
+    )
 
 
 def _names_used(statement: ast.stmt) -> list[str]:

@@ -15,7 +15,7 @@ from space.workload import distance
 
 
 def stand_in(op: Any, schedules: list[dict[str, Any]]) -> Callable[..., torch.Tensor]:
-    """Runs the nearest schedule, from this GPU if it has any. Other calls, and those that need a gradient, run PyTorch."""
+    """Runs the nearest schedule, of this GPU if it has any. Other calls, and any that need gradients, run PyTorch."""
     launchers: dict[tuple, Any] = {}
 
     def launcher_for(call: Any) -> Any:

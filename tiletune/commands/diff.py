@@ -69,14 +69,18 @@ def compare(old: Path, new: Path) -> list[Change]:
 
 def retime(gpu: Gpu, change: Change) -> Change:
     old, new = change.old, change.new
-    if not (old and new and built_in(new.op) and new.device.same_model(gpu.setup.device) and (old.config or new.config)):
+    if not (
+        old and new and built_in(new.op) and new.device.same_model(gpu.setup.device) and (old.config or new.config)
+    ):
         return change
     runner = GpuRunner(gpu, old.op, old.workload)
     configs = {config_key(s.config): s.config for s in (old, new) if s.config and s.config in runner.space}
     final = runner.retime([Trial(config) for config in configs.values()])
     times = {config_key(timing.config): timing.time_us for timing in final.timings}
     torch_us = final.rival.time_us if final.rival and final.rival.name == "torch" else None
-    return replace(change, retimed=Retimed(*(times.get(config_key(s.config)) if s.config else torch_us for s in (old, new))))
+    return replace(
+        change, retimed=Retimed(*(times.get(config_key(s.config)) if s.config else torch_us for s in (old, new)))
+    )
 
 
 def show_diff(terminal: Terminal, old: Path, new: Path) -> None:
@@ -121,7 +125,7 @@ def _show(terminal: Terminal, change: Change) -> None:
     for name, schedule, now_us in zip(("old", "new"), (change.old, change.new), now, strict=True):
         if schedule:
             facts = [schedule.origin or schedule.source, schedule.triton and f"Triton {schedule.triton}"]
-            facts += [schedule.calls and f"{schedule.calls:,} calls"] if schedule.calls else []
+            facts += [f"{schedule.calls:,} calls"] if schedule.calls else []
             facts += [f"{us:.2f} µs {when}" for us, when in ((schedule.time_us, "when tuned"), (now_us, "now")) if us]
             choice = "PyTorch" if schedule.config is None else show(schedule.config)
             terminal.say(f"  {name}: {choice} ({', '.join(str(fact) for fact in facts if fact)})")

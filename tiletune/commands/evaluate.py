@@ -112,7 +112,9 @@ def _draw(path: Path, curves: dict[tuple[str, ...], list[float]]) -> None:
     for op, axes in zip(ops, figure.subplots(1, len(ops), squeeze=False)[0], strict=True):
         for (name, strategy), curve in curves.items():
             if name == op:
-                axes.plot(range(1, len(curve) + 1), curve, label=strategy, linewidth=2.5 if strategy == "guided" else 1.2)
+                axes.plot(
+                    range(1, len(curve) + 1), curve, label=strategy, linewidth=2.5 if strategy == "guided" else 1.2
+                )
         axes.set(title=f"{op} (replayed)", xlabel="trials", ylabel="best time / best time found", ylim=(0.5, 1.01))
         axes.grid(alpha=0.3)
         axes.legend(loc="lower right")

@@ -23,13 +23,19 @@ def ops(gpu: str, as_json: bool) -> None:
         space = op.space(make_workload(op), device)
         shapes = {name: parse_workload(op, name).shape for name in op.workloads}
         terminal.say(f"{op.name}\n")
-        fields = [(f.name, show({"": f.default})[1:], " ".join(f.choices), f.doc + " (a trait)" * f.trait) for f in op.fields]
+        fields = [
+            (f.name, show({"": f.default})[1:], " ".join(f.choices), f.doc + " (a trait)" * f.trait) for f in op.fields
+        ]
         terminal.table(("field", "default", "choices", ""), fields, left=4)
         terminal.say()
         terminal.table(("workload", "shape"), [(name, label(op, shape)) for name, shape in shapes.items()], left=2)
         terminal.say()
         knobs = [
-            (k.name, " ".join(map(str, k.values)).lower(), f"if {k.when[0]} is {' or '.join(map(str, k.when[1]))}" if k.when else "")
+            (
+                k.name,
+                " ".join(map(str, k.values)).lower(),
+                f"if {k.when[0]} is {' or '.join(map(str, k.when[1]))}" if k.when else "",
+            )
             for k in space.knobs
         ]
         terminal.table(("knob", f"values for the default shape on the {device.name}", ""), knobs, left=3)

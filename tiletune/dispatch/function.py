@@ -35,7 +35,7 @@ class _Dispatcher:
     def run(self, call: Call) -> Tensor:
         """This is the whole cost of a repeated call."""
         within = scope.current.get()
-        key = self._front.signature(call), os.environ.get("TILETUNE_MODE"), within and within.overrides or None
+        key = self._front.signature(call), os.environ.get("TILETUNE_MODE"), (within and within.overrides) or None
         route = self._routes.get(key) or self._add_route(key, call)
         if route.in_graph and torch.cuda.is_current_stream_capturing():
             route = route.in_graph

@@ -128,7 +128,8 @@ def current_library(op: Operator) -> Library:
 
 @atexit.register
 def _report_unmatched() -> None:
-    in_force = [each for source in (*_loaded, *_libraries.values()) for each in source.overrides]
+    sources: list[File | Library] = [*_loaded, *_libraries.values()]
+    in_force = [each for source in sources for each in source.overrides]
     for override in dict.fromkeys(in_force):
         if override not in matched:
             _log.warning("%s matched no call", override)

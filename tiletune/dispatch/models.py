@@ -78,7 +78,8 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
         front, where = find_frontend(name), call[0].device
         if not front.refusal(call):
             unreadable = where.type == "meta" or (where.type == "cuda" and torch.cuda.is_current_stream_capturing())
-            calls[make_workload(find_operator(name), front.shape(call) | ({} if unreadable else front.traits(call)))] += 1
+            traits = {} if unreadable else front.traits(call)
+            calls[make_workload(find_operator(name), {**front.shape(call), **traits})] += 1
 
     with scope.changed(recorders=(note, *scope.now().recorders)), _Record():
         yield

@@ -154,7 +154,9 @@ class Resolver:
 
     def _loss_between_gpus(self, lender: Device) -> float | None:
         """Known only within one architecture, from its GPUs that have timed each other's schedules."""
-        alike = [each for device, each in self.library.lenders.items() if device.arch == lender.arch == self.device.arch]
+        alike = [
+            each for device, each in self.library.lenders.items() if device.arch == lender.arch == self.device.arch
+        ]
         losses = [loss for a in alike for b in alike if a is not b for loss in a.losses_to(b)]
         return statistics.mean(losses) if losses else None
 
@@ -197,7 +199,9 @@ class Resolver:
         return self._decision(config, source, " ".join(reason), **evidence)
 
     def _decision(self, config: Config | None, source: str, reason: str, **evidence: Any) -> Decision:
-        return Decision(self.op.name, self.shape, config and dict(config), source, reason, device=self.device, **evidence)
+        return Decision(
+            self.op.name, self.shape, config and dict(config), source, reason, device=self.device, **evidence
+        )
 
     @cached_property
     def _workload(self) -> Workload:

@@ -1,0 +1,130 @@
+"""Run logs, and the models made from them."""
+
+import json
+import logging
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from costmodel.dataset import make_groups
+from costmodel.distil import fit_ranker
+from costmodel.history import current_sources, find_shelves, user_models
+from costmodel.model import fit
+from costmodel.runlog import SHIPPED, RunWriter, Trial, find_logs, read_run, read_runs, user_runs, write_packed
+from search.replay import ReplayRunner
+from space.device import find_device
+from space.ranker import Ranker
+from space.registry import find_operator, operator_names
+from space.schedule import is_current
+from space.store import known_schedules
+from tests.support import BAG, ROOT, command, command_json
+
+
+def recorded(name):
+    return read_run(next(SHIPPED.rglob(f"*h100*/{name}.uniform.jsonl.gz")))
+
+
+def as_if_on(gpu, run):
+    return replace(run, setup=replace(run.setup, device=find_device(gpu)), verdict=None)
+
+
+@pytest.mark.parametrize("name", operator_names())
+def test_shipped_runs_models_and_schedules_are_those_of_todays_code(name, caplog):
+    op = find_operator(name)
+    with caplog.at_level(logging.INFO, "tiletune"):
+        assert len(current_sources(op)) >= 2
+    assert not caplog.text, "run: python -m costmodel.train --data data --out data/models"
+    assert all(is_current(each) and each.source == "measured" for each in known_schedules(name))
+    for run in read_runs(find_logs([SHIPPED / "runs" / name])):
+        assert run.setup.mode == "gpu" and run.setup.driver and run.setup.triton and run.setup.method
+        assert all(trial.kernel_hash == op.kernel_hash(trial.config) for trial in run.trials)
+
+
+def test_data_fits_in_the_wheel():
+    assert sum(path.stat().st_size for path in (ROOT / "data").rglob("*")) < 15e6
+
+
+def test_a_damaged_line_or_log_costs_only_itself(tmp_path, caplog):
+    run = recorded("max")
+    log = RunWriter(tmp_path, run)
+    for trial in run.trials[:3]:
+        log.add(trial)
+    lines = log.path.read_text().splitlines()
+    log.path.write_text("\n".join([*lines[:2], '{"status": "ok"}', lines[2], lines[3][:40]]))
+    (tmp_path / "newer.jsonl").write_text(json.dumps(run.header() | {"format": 2}))
+    (tmp_path / "empty.jsonl").touch()
+    assert [each.trials for each in read_runs(find_logs([tmp_path]))] == [run.trials[:2]]
+    assert all(text in caplog.text for text in ("line 3", "line 5", "newer.jsonl has format 2", "empty.jsonl"))
+
+
+def test_a_users_runs_become_a_model_that_is_rebuilt_when_stale_or_unreadable(caplog):
+    def rows():
+        caplog.clear()
+        with caplog.at_level(logging.INFO, "tiletune"):
+            return next(source.rows for source in current_sources(BAG) if source.device.arch == "sm_80")
+
+    write_packed(user_runs(), as_if_on("A100", recorded("max")))
+    assert (rows(), "Training" in caplog.text) == (150, True)
+    assert (rows(), caplog.text) == (150, "")
+    write_packed(user_runs(), as_if_on("A100", recorded("dim32")))
+    assert rows() == 300
+    next(user_models().iterdir()).write_bytes(b"junk")
+    assert (rows(), "not a readable model" in caplog.text) == (300, True)
+
+
+def test_runs_of_an_edited_kernel_are_a_weaker_hint_and_are_not_replayed():
+    run = recorded("max")
+    old = replace(
+        run, trials=tuple(replace(t, kernel_hash="old", time_us=t.time_us * 3) for t in run.trials), verdict=None
+    )
+    current, outdated = make_groups(BAG, [run, old])
+    assert outdated.weight.max() < current.weight.min()
+    assert outdated.speed.max() == 1
+    assert ReplayRunner(BAG, [old]).space.bound == 0
+
+
+def test_runs_with_other_knobs_still_train():
+    run = recorded("max")
+    renamed = [Trial({k.lower(): v for k, v in t.config.items()}, time_us=t.time_us) for t in run.trials]
+    source = fit(run.setup.device, make_groups(BAG, [replace(run, trials=(*run.trials, *renamed))]))
+    assert source.rows == 300
+
+
+def test_the_ranker_predicts_what_xgboost_does(tmp_path):
+    run = recorded("small")
+    groups, (unseen,) = make_groups(BAG, [run]), make_groups(BAG, [recorded("long")])
+    fit_ranker(run.setup.device, groups).save(tmp_path / "r.json.gz")
+    expected, _ = fit(run.setup.device, groups, depth=6).predict(unseen.table)
+    np.testing.assert_allclose(Ranker.load(tmp_path / "r.json.gz").predict(unseen.table), expected, atol=1e-3)
+
+
+def test_training_is_seeded_writes_a_card_and_reports_a_worse_ranking(tmp_path):
+    data, out = tmp_path / "data", tmp_path / "models"
+    runs = [recorded(name) for name in ("max", "dim32", "dim64")]
+    for run in runs:
+        write_packed(data, run)
+
+    def train(*options):
+        report = command_json("train", "--data", data, "--out", out, *options)
+        return report, find_shelves([data])[0].model_path(out).read_bytes()
+
+    (report, model), (_, again), (_, reseeded) = train(), train(), train("--seed", 1)
+    assert model == again != reseeded
+    assert len(report["models"][0]["held_out"]) == 3
+    assert all(part in (out / "CARD.md").read_text() for part in ("## Data", "## Ranking quality", "`work."))
+    times = [trial.time_us for trial in reversed(runs[0].trials)]
+    garbled = tuple(replace(trial, time_us=time) for trial, time in zip(runs[0].trials, times, strict=True))
+    write_packed(data, replace(runs[0], started="9999", trials=garbled, verdict=None))
+    assert "H100 80GB HBM3: rank correlation on held-out workloads fell" in train()[0]["worse"][0]
+
+
+def test_a_contribution_has_valid_measurements_and_no_names(tmp_path):
+    run = as_if_on("A100", recorded("max"))
+    failure = replace(run.trials[0], status="compile_error", time_us=None, error="/home/ada/.triton: no space")
+    write_packed(user_runs(), replace(run, trials=(failure, *run.trials[1:])))
+    write_packed(user_runs(), replace(run, trials=(replace(run.trials[0], time_us=0.001),)))
+    write_packed(user_runs(), replace(run, setup=replace(run.setup, mode="replay")))
+    assert "cannot reach" in command("export", "--runs", "--out", tmp_path / "bundle").stderr
+    (kept,) = read_runs(find_logs([tmp_path / "bundle"]))
+    assert kept.trials == (replace(failure, error=None), *run.trials[1:])

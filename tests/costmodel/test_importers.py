@@ -1,0 +1,92 @@
+import gzip
+import json
+
+import pytest
+
+from costmodel.importers import read_history
+from costmodel.runlog import find_logs, read_runs
+from space.errors import InputError
+from tests.support import command, command_json
+
+TABLE = "block,order,time_ms,status\n16,rows,1.5,ok\n32,rows,,CompilationFailedConfig\n64,columns,0.25,ok\n"
+CONFIGS = [{"block": 16, "order": "rows"}, {"block": 32, "order": "rows"}, {"block": 64, "order": "columns"}]
+EXPECTED = list(zip(CONFIGS, ["ok", "compile_error", "ok"], [1500, None, 250], strict=True))
+TIMES = list(zip(CONFIGS, [1.5, "CompilationFailedConfig", 0.25], strict=True))
+CACHE = {
+    "device_name": "NVIDIA A100-PCIE-40GB",
+    "kernel_name": "blur",
+    "problem_size": [64, 32],
+    "tune_params_keys": ["block", "order"],
+    "cache": {str(at): config | {"time": time, "GFLOP/s": 1} for at, (config, time) in enumerate(TIMES)},
+}
+T4 = {
+    "metadata": {"timeunit": "miliseconds"},
+    "results": [
+        {
+            "configuration": config,
+            "invalidity": "compile" if isinstance(time, str) else "correct",
+            "measurements": [{"name": "time", "value": time, "unit": ""}],
+        }
+        for config, time in TIMES
+    ],
+}
+FILES = {
+    "table": TABLE.encode(),
+    "gzipped": gzip.compress(TABLE.encode()),
+    "windows": TABLE.replace("\n", "\r\n").encode("utf-8-sig"),
+    "utf-16 with tabs": TABLE.replace(",", "\t").encode("utf-16"),
+    "european": TABLE.replace(",", ";").replace(".", ",").encode(),
+    "title and gaps": ("My runs,,,\n\n" + TABLE.replace("\n32", "\n,,,\n32") + "\n\n").encode(),
+    "spaces and case": TABLE.replace(",", " , ").replace("time_ms", "Time (ms)").replace("ok", "OK").encode(),
+    "pandas": b",block,order,time_ms,status\n0,16.0,rows,1.5,ok\n1,32.0,rows,NaN,compile\n2,64.0,columns,0.25,ok",
+    "kernel tuner": json.dumps(CACHE, indent="").encode(),
+    "kernel tuner, still open": (json.dumps(CACHE)[:-2] + ",").encode(),
+    "t4": json.dumps(T4).encode(),
+}
+
+
+@pytest.mark.parametrize("kind", FILES)
+def test_every_form_gives_the_same_trials(tmp_path, kind):
+    (tmp_path / "A100.csv").write_bytes(FILES[kind])
+    (run,) = read_history([tmp_path])
+    assert [(trial.config, trial.status, trial.time_us) for trial in run.trials] == EXPECTED
+    assert run.setup.device.arch == "sm_80"
+
+
+def test_columns_name_gpus_and_shapes(tmp_path):
+    (tmp_path / "t.csv").write_text("gpu,shape.n,block,time_us\nH100,8,1,5\nH100,9,1,6\nMy GPU,8,1,7\nH100,8,2,4\n")
+    found = [(r.setup.device.name, r.workload.shape, len(r.trials)) for r in read_history([tmp_path / "t.csv"])]
+    h100 = "NVIDIA H100 80GB HBM3"
+    assert found == [(h100, {"n": 8}, 2), (h100, {"n": 9}, 1), ("My GPU", {"n": 8}, 1)]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (TABLE.replace("0.25", "quick"), "line 4: time_ms is 'quick'"),
+        (TABLE.replace("0.25", "-1"), "line 4: time_ms is '-1'"),
+        (TABLE.replace("0.25", '"1,234"'), "line 4: time_ms is '1,234'"),
+        (TABLE.replace("1.5", "1,5"), "line 2: it has 5 cells"),
+        (TABLE.replace("order", "block"), "two columns named block"),
+        (TABLE.replace("time_ms", "time"), "time_ms or time_us column"),
+        ("block,time_ms\n", "no measurements"),
+        ('{"a": 1}', "neither"),
+        (json.dumps(CACHE | {"tune_params_keys": ["warps"]}), "entry '0'"),
+        (json.dumps(T4 | {"metadata": {"timeunit": "weeks"}}), "result 1: the time unit"),
+    ],
+    ids=range(10),
+)
+def test_a_bad_file_is_named_with_the_cause(tmp_path, content, message):
+    (tmp_path / "bad.csv").write_text(content)
+    with pytest.raises(InputError, match=rf"bad\.csv.*{message}"):
+        read_history([tmp_path / "bad.csv"])
+
+
+def test_import_stores_all_or_nothing_and_twice_is_once(tmp_path, home):
+    (tmp_path / "cache.json").write_bytes(FILES["kernel tuner"])
+    command("import", tmp_path / "cache.json", tmp_path / "absent.csv", check=2)
+    assert not home.exists()
+    for _ in range(2):
+        (entry,) = command_json("import", tmp_path / "cache.json")["runs"]
+    assert (entry["op"], entry["shape"], entry["trials"], entry["failed"]) == ("blur", {"size0": 64, "size1": 32}, 3, 1)
+    assert read_runs(find_logs([home])) == read_history([tmp_path / "cache.json"]) == read_history([home])

@@ -1,0 +1,78 @@
+import random
+import time
+from collections import Counter
+
+import pytest
+
+from space.configs import Constraint, ListedSpace, Space
+from space.knobs import Knob, Ordered, config_key
+
+SPACE = Space(
+    [
+        Knob("variant", ("plain", "split")),
+        Ordered("SPLITS", (2, 4, 8), when=("variant", ("split",))),
+        Ordered("BLOCK", (16, 32, 64, 128)),
+    ],
+    [Constraint("SPLITS x BLOCK must be 256 at most", lambda c: c.get("SPLITS", 1) * c["BLOCK"] <= 256)],
+)
+
+
+def test_a_conditional_knob_exists_only_where_it_applies():
+    configs = list(SPACE)
+    assert len(configs) == 4 + 9
+    assert all(("SPLITS" in config) == (config["variant"] == "split") for config in configs)
+
+
+@pytest.mark.parametrize(
+    ("config", "reason"),
+    [
+        ({"variant": "split", "SPLITS": 8, "BLOCK": 64}, "256 at most"),
+        ({"variant": "plain", "SPLITS": 2, "BLOCK": 16}, "applies only when variant is split"),
+        ({"variant": "plain", "BLOCK": 48}, "must be one of 16, 32, 64, 128"),
+        ({"variant": "plain", "BLOK": 16}, "Did you mean 'BLOCK'"),
+        ({"variant": "split", "BLOCK": 16}, "SPLITS has no value"),
+    ],
+)
+def test_a_violation_names_its_rule(config, reason):
+    assert reason in SPACE.violation(config)
+
+
+def test_neighbours_are_one_valid_step_away():
+    assert SPACE.neighbours({"variant": "split", "SPLITS": 4, "BLOCK": 64}) == [
+        {"variant": "plain", "BLOCK": 64},
+        {"variant": "split", "SPLITS": 2, "BLOCK": 64},
+        {"variant": "split", "SPLITS": 4, "BLOCK": 32},
+    ]
+
+
+def test_closest_keeps_what_it_is_told_to():
+    start = {"variant": "plain", "BLOCK": 100, "GONE": 1}
+    assert SPACE.closest(start) == {"variant": "plain", "BLOCK": 128}
+    assert SPACE.closest(start, keep={"SPLITS": 8}) == {"variant": "split", "SPLITS": 8, "BLOCK": 32}
+    assert SPACE.closest(start, keep={"SPLITS": 8, "BLOCK": 128}) is None
+
+
+@pytest.mark.parametrize("width", [1, 300])
+def test_sampling_is_uniform_and_ends_with_every_config_once(width):
+    space = Space([*SPACE.knobs, Ordered("OTHER", tuple(range(width)))], SPACE.constraints)
+    assert sorted(map(config_key, space.sample(random.Random(0), 10**6))) == sorted(map(config_key, space))
+    firsts = Counter(space.sample(random.Random(seed), 1)[0]["variant"] for seed in range(1300))
+    assert firsts["plain"] == pytest.approx(400, abs=60)
+
+
+def test_a_space_too_large_to_list_is_sampled():
+    space = Space(
+        [Ordered(f"k{n}", tuple(range(10))) for n in range(12)], [Constraint("", lambda c: c["k0"] < c["k1"])]
+    )
+    start = time.perf_counter()
+    sample = space.sample(random.Random(0), 1000)
+    assert time.perf_counter() - start < 2
+    assert len(set(map(config_key, sample))) == 1000
+    assert all(near in space for near in space.neighbours(sample[0]))
+
+
+def test_a_listed_space_has_nothing_else():
+    space = ListedSpace([{"a": 1, "b": "x"}, {"b": "x", "a": 1}, {"a": 2, "b": "x"}, {"a": 2, "b": "y"}])
+    assert space.bound == 3
+    assert space.neighbours({"a": 1, "b": "x"}) == [{"a": 2, "b": "x"}]
+    assert {"a": 1, "b": "y"} not in space
