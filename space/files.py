@@ -117,9 +117,9 @@ def take_values(entry: Any, name: str, default: Any = ...) -> dict[str, Value]:
 
 def check_writable(path: Path) -> None:
     """Fail now, and not after the work whose result goes to `path`."""
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
     if path.is_dir():
         raise InputError(f"cannot write {path}: it is a folder. Name a file.")
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise InputError(f"cannot write {path}: {folder} is not a folder that you may write in.")
 

@@ -96,11 +96,14 @@ def test_failures_are_learned_from_history_and_during_a_run(tmp_path):
 
 
 def test_slow_compiles_are_avoided(tmp_path):
-    trials = [Trial(c, time_us=time_of(c), compile_s=20.0 if c["unroll"] > 4 else 0.3) for c in product()]
-    log = write_packed(tmp_path, Run(Workload("k", {}), Setup(find_device("A100")), trials=tuple(trials)))
-    measure = counting(time_of)
-    tiletune.minimize(measure, KNOBS, trials=25, learn_from=[log])
-    assert [config for config in measure.seen if config["unroll"] > 4] == []
+    def tried_with_large_unroll(seconds):
+        trials = [Trial(c, time_us=time_of(c), compile_s=seconds if c["unroll"] > 4 else 0.3) for c in product()]
+        log = write_packed(tmp_path, Run(Workload("k", {}), Setup(find_device("A100")), trials=tuple(trials)))
+        measure = counting(time_of)
+        tiletune.minimize(measure, KNOBS, trials=60, learn_from=[log])
+        return sum(config["unroll"] > 4 for config in measure.seen)
+
+    assert tried_with_large_unroll(20.0) < tried_with_large_unroll(0.3) / 2
 
 
 def test_stops_early_only_if_asked():

@@ -30,7 +30,7 @@ def test_record_lists_counts_and_traits_and_no_contents(tmp_path):
 @pytest.mark.parametrize("order", [1, -1])
 def test_nested_blocks_see_each_call_once(tmp_path, choice, function, order):
     blocks = [tiletune.record(tmp_path / "a.json"), tiletune.accelerate(), tiletune.record(tmp_path / "b.json")]
-    with contextlib.ExitStack() as stack, tiletune.override("embedding_bag", choice):
+    with tiletune.override("embedding_bag", choice), contextlib.ExitStack() as stack:
         for block in blocks[::order]:
             stack.enter_context(block)
         function(*bag_args())

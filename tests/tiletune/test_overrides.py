@@ -40,7 +40,7 @@ def test_ranges(bags):
         ((OP, {"BLOCK": 64}), "Did you mean 'BLOCK_D'"),
         ((OP, {"UNROLL": 3}), "UNROLL must be one of 1, 2, 4"),
         ((OP, {"variant": "bags", "SPLITS": 2}), "SPLITS applies only when variant is split"),
-        ((OP, {"BAGS": 32, "UNROLL": 32, "BLOCK_D": 128}), "at most 32 loads in flight"),
+        ((OP, {"BAGS": 32, "UNROLL": 32, "BLOCK_D": 128, "num_warps": 1}), "at most 32 loads in flight"),
         ((OP, {"BLOCK_D": 512}, {"dim": 128}), "BLOCK_D must be one of"),
         ((OP, {"maxnreg": 128}, None, "MI300X"), "unknown knob 'maxnreg'"),
         ((OP, "torch", {"width": 4}), "unknown shape field"),

@@ -1,0 +1,24 @@
+PYTHON_IN_VENV = .venv/bin/python
+
+.PHONY: tune test lint
+
+tune: .venv/has-tiletune
+	$(PYTHON_IN_VENV) -m search.tune --op embedding_bag --trials 200
+	$(PYTHON_IN_VENV) -m costmodel.train
+	$(PYTHON_IN_VENV) -m search.export --out schedules.json
+
+test: .venv/has-dev
+	$(PYTHON_IN_VENV) -m pytest -q -n auto --maxprocesses 8
+
+lint: .venv/has-dev
+	$(PYTHON_IN_VENV) -m ruff check .
+	$(PYTHON_IN_VENV) -m ruff format --check .
+	$(PYTHON_IN_VENV) -m mypy
+
+.venv/has-tiletune: pyproject.toml
+	scripts/setup.sh
+	touch $@
+
+.venv/has-dev: pyproject.toml
+	scripts/setup.sh dev
+	touch $@
