@@ -19,6 +19,7 @@ from space.workload import Workload
 
 _MICROSECONDS = {"time_ms": 1e3, "time_us": 1.0}
 _SUCCESSES = ("", "ok", "correct", "success", "passed", "valid", "true")
+_FAILURES = r"fail|err|invalid|wrong|incorrect|correctness|crash|timeout|compil|runtime|resource|constraint|false"
 _BLANKS = ("", "nan", "na", "n/a", "#n/a", "null", "none", "-")
 _TITLE_LINES = 20
 
@@ -100,6 +101,8 @@ def _parse_row(row: dict[str, str], decimal_comma: bool) -> tuple[str, dict[str,
     if not values:
         raise InputError("no knob has a value.")
     time = _value(cell, decimal_comma or not re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell))
+    if status.lower() not in _SUCCESSES and not isinstance(time, str) and not re.search(_FAILURES, status.lower()):
+        raise InputError(f"the status {status!r} comes with a time. Write 'ok' or 'failed'.")
     if status.lower() not in _SUCCESSES or cell.lower() in (*_BLANKS, "inf", "infinity") or cell.endswith("Config"):
         return gpu, shape, Trial(values, failure_status(status or cell))
     if isinstance(time, str | bool) or time <= 0:

@@ -8,13 +8,13 @@ import numbers
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from costmodel.history import fit_sources
 from costmodel.importers import read_history
-from costmodel.runlog import Setup, Trial
+from costmodel.runlog import Run, Setup, Trial
 from search.guided import GuidedSampler
 from search.loop import Search
 from search.prior import Prior
@@ -62,8 +62,9 @@ def minimize(
         raise InputError("measure must be a function that takes a config and returns its time.")
     runner = _FunctionRunner(measure, configs, Setup(device_named(gpu or "")))
     paths = [learn_from] if isinstance(learn_from, str | os.PathLike) else list(learn_from or ())
-    sources = fit_sources(None, read_history(map(Path, paths)), int(seed))
     workload = Workload("", {name: _plain(value) for name, value in (shape or {}).items()})
+    names = [*(knob.name for knob in runner.space.knobs), *workload.shape]
+    sources = fit_sources(None, [_respelt(run, names) for run in read_history(map(Path, paths))], int(seed))
     known = {column.partition("=")[0] for source in sources for column in source.columns}
     if sources and known.isdisjoint(knob.name for knob in runner.space.knobs):
         _log.warning("the history has none of these configs' knobs, so it cannot help")
@@ -136,6 +137,17 @@ class _FunctionRunner:
             raise InputError(f"a knob's name must be text, not {name!r}.")
         self._given.setdefault((name, plain := _plain(value)), value)
         return plain
+
+
+def _respelt(run: Run, names: Sequence[str]) -> Run:
+    """History that writes a knob or a shape field in another letter case means the same one."""
+    spellings = {name.lower(): name for name in names}
+
+    def respell(values: Config) -> Config:
+        return {name if name in names else spellings.get(name.lower(), name): value for name, value in values.items()}
+
+    trials = tuple(replace(trial, config=respell(trial.config)) for trial in run.trials)
+    return replace(run, workload=Workload(run.workload.op, respell(run.workload.shape)), trials=trials)
 
 
 def _plain(value: Any) -> Value:

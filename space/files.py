@@ -73,7 +73,7 @@ def read_versioned(path: Path, newest: int, *lists: str) -> dict[str, Any]:
 def check_format(document: Mapping[str, Any], newest: int, path: Path) -> None:
     found = document.get("format")
     if type(found) is not int or found < 1:
-        raise InputError(f'{path} does not state its format. Add "format": {newest}.')
+        raise InputError(f'{path} does not state its format as a whole number. Write "format": {newest}.')
     if found > newest:
         raise InputError(f"{path} has format {found}, and this tiletune reads up to {newest}. Upgrade tiletune.")
 

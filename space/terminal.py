@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import logging
 import sys
@@ -52,6 +53,8 @@ class _Notices(logging.Handler):
 
 def run(command: click.Command, name: str) -> NoReturn:
     """Exit with 2 for bad input, 1 for another failure that is explained, and 130 after Ctrl-C."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # µ is not worth a crash in an ASCII locale
     logger = logging.getLogger("tiletune")
     logger.addHandler(_Notices())
     logger.setLevel(logging.INFO)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from space.configs import Constraint, Space
 from space.device import Device
+from space.errors import InputError
 from space.knobs import Config, Knob, Ordered, next_power_of_two, powers_of_two
 from space.workload import DTYPE_BYTES, Workload
 from tiletune.kernels.embedding_bag.layout import lanes_per_bag, vector_width
@@ -91,5 +92,6 @@ def default(workload: Workload, device: Device) -> Config:
     if length >= 64 and bags < 16 * device.units:
         wish = {**wish, "variant": "chunks", "STEPS": 4}
     config = space(workload, device).closest(wish)
-    assert config is not None, "whole bags fit every shape that fits a GPU"
+    if config is None:
+        raise InputError(f"{workload} is too large for any config. Choose a smaller shape.")
     return config

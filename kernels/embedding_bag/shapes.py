@@ -36,7 +36,7 @@ WORKLOADS: Mapping[str, Shape] = {
     "dim100": {"bags": 8192, "dim": 100},
     "dim256": {"bags": 4096, "dim": 256, "dtype": "bf16"},
     "dim512": {"bags": 2048, "length": 16, "dim": 512, "rows": 1_000_000},
-    "zipf": {"skew": "zipf"},
+    "zipf": {"bags": 32768, "length": 16, "skew": "zipf"},
     "zipf-ragged": {"bags": 8192, "length": 50, "dtype": "f16", "lengths": "ragged", "skew": "zipf"},
     "one-hot": {"bags": 16384, "length": 1},
     "few": {"bags": 256, "length": 16},

@@ -69,12 +69,13 @@ def test_columns_name_gpus_and_shapes(tmp_path):
         (TABLE.replace("1.5", "1,5"), "line 2: it has 5 cells"),
         (TABLE.replace("order", "block"), "two columns named block"),
         (TABLE.replace("time_ms", "time"), "time_ms or time_us column"),
+        (TABLE.replace("1.5,ok", "1.5,fine"), "line 2: the status 'fine'"),
         ("block,time_ms\n", "no measurements"),
         ('{"a": 1}', "neither"),
         (json.dumps(CACHE | {"tune_params_keys": ["warps"]}), "entry '0'"),
         (json.dumps(T4 | {"metadata": {"timeunit": "weeks"}}), "result 1: the time unit"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_bad_file_is_named_with_the_cause(tmp_path, content, message):
     (tmp_path / "bad.csv").write_text(content)

@@ -68,6 +68,12 @@ def test_history_of_another_space_still_helps(tmp_path, knobs):
     assert tiletune.minimize(time_of, KNOBS, trials=3, learn_from=[history]).time <= 1.15
 
 
+def test_history_in_another_letter_case_helps(tmp_path):
+    history = write_table(tmp_path / "A100.csv")
+    history.write_text(history.read_text().replace("tile,unroll,warps", "TILE,Unroll,WARPS"))
+    assert tiletune.minimize(time_of, KNOBS, trials=1, learn_from=[history]).time == 1
+
+
 def test_a_new_shape_is_learned_from_ratios_to_it(tmp_path):
     rows = [(n, *config.values(), time_of(config, n // 8)) for n in (64, 128, 512, 1024) for config in product()]
     lines = [",".join(map(str, row)) for row in [("shape.n", *KNOBS, "time_us"), *rows]]
@@ -113,11 +119,19 @@ def test_stops_early_only_if_asked():
     assert result.time == 1
 
 
-def test_own_work_is_under_25_ms_a_trial_in_a_space_of_10_to_the_8():
+@pytest.mark.parametrize("history", [False, True])
+def test_own_work_is_under_25_ms_a_trial_in_a_space_of_10_to_the_8(tmp_path, history):
     knobs, rng = {f"k{n}": list(range(10)) for n in range(8)}, random.Random(0)
+
+    def measure(config, _=None):
+        return 1 + rng.random() + sum((value - 3) ** 2 for value in config.values())
+
+    files = [write_table(tmp_path / "A100.csv", knobs=dict.fromkeys(knobs, (1, 4, 8)), time=measure)] if history else []
     start = time.process_time()
-    result = tiletune.minimize(lambda c: 1 + rng.random() + sum((v - 3) ** 2 for v in c.values()), knobs, trials=450)
-    assert (time.process_time() - start) / 450 < 0.025
+    result = tiletune.minimize(measure, knobs, trials=450, learn_from=files)
+    per_trial = (time.process_time() - start) / 450
+    print(f"{per_trial * 1e3:.1f} ms a trial")
+    assert per_trial < 0.025
     assert result.time < 5
 
 

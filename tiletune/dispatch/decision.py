@@ -26,6 +26,7 @@ class Decision:
     file: str | None = None
     entry: int | None = None  # in that file's list, from 1
     time_us: float | None = None
+    runner_up: Timing | None = None  # the fastest other config of that entry
     distance: float | None = None  # to a borrowed schedule's shape, in weighted doublings
     expected_loss: float | None = None  # against tuning this shape; 0.03 is 3% slower. None if unknown.
     device: Device | None = field(default=None, repr=False)
@@ -34,10 +35,6 @@ class Decision:
     @property
     def gpu(self) -> str | None:
         return self.device.name if self.device else None
-
-    @property
-    def runner_up(self) -> Timing | None:
-        return self.schedule.runner_up if self.schedule else None
 
     @property
     def rival(self) -> Rival | None:

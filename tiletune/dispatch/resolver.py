@@ -184,19 +184,20 @@ class Resolver:
         file, entry = self.library.place(schedule)
         config, time_us = (timing.config, timing.time_us) if timing else (schedule.config, schedule.time_us)
         facts = [f"{time_us:.2f} µs" + " (replayed)" * (schedule.source == "replayed")] if time_us else []
-        if config != schedule.config:
-            facts.append(f"its winner {schedule.time_us:.2f} µs")
-        elif schedule.runner_up:
-            facts.append(f"runner-up {schedule.runner_up.time_us:.2f} µs")
+        other = schedule.runner_up
+        if config != schedule.config and schedule.config and schedule.time_us:
+            other = Timing(schedule.config, schedule.time_us)
+        if other:
+            facts.append(f"{'runner-up' if config == schedule.config else 'its winner'} {other.time_us:.2f} µs")
         if schedule.rival:
             facts.append(f"{schedule.rival.name} {schedule.rival.time_us:.2f} µs")
-        reason = [f"{what}, by {file}, entry {entry}{': ' * bool(facts)}{', '.join(facts)}.", *notes]
+        reason = [f"{what}, by {file}, entry {entry}{': ' * bool(facts)}{', '.join(facts)}."]
         if not is_current(schedule):
             reason.append("The kernel has been edited since, so that time may not hold.")
         if schedule.triton and installed("triton") not in (None, schedule.triton):
             reason.append(f"It was chosen under Triton {schedule.triton}, and this is {installed('triton')}.")
-        evidence = {"file": file, "entry": entry, "time_us": time_us, "schedule": schedule}
-        return self._decision(config, source, " ".join(reason), **evidence)
+        evidence = {"file": file, "entry": entry, "time_us": time_us, "runner_up": other, "schedule": schedule}
+        return self._decision(config, source, " ".join([*reason, *notes]), **evidence)
 
     def _decision(self, config: Config | None, source: str, reason: str, **evidence: Any) -> Decision:
         return Decision(
@@ -217,4 +218,4 @@ class Resolver:
 
     @property
     def _tune_command(self) -> str:
-        return f"To tune it, run on that GPU: tiletune tune --op {self.op.name} --shape {label(self.op, self.shape)}"
+        return f"To tune it, run `tiletune tune --op {self.op.name} --shape {label(self.op, self.shape)}` on that GPU."
