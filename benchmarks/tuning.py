@@ -3,7 +3,7 @@
     python benchmarks/tuning.py [speed] [seeds] [transfer]
 
 speed     the main job from a cold Triton cache, beside triton.autotune over the same configs
-seeds     the picks of five seeds, with history and without, retimed side by side
+seeds     the picks of five seeds at 200 trials, retimed side by side
 transfer  new shapes at 25 trials with only other GPUs' history, against 500 trials with none
 """
 
@@ -35,9 +35,9 @@ OP = find_operator("embedding_bag")
 NEW_SHAPES = ("bags=3000,length=48,dtype=f16", "bags=1500,length=120,lengths=ragged")
 
 
-def main_job(folder: str, seed: int = 0) -> dict[str, Any]:
+def main_job(folder: str) -> dict[str, Any]:
     """With an empty store."""
-    command = [sys.executable, "-m", "search.tune", "--op", OP.name, "--trials", "200", "--seed", str(seed), "--json"]
+    command = [sys.executable, "-m", "search.tune", "--op", OP.name, "--trials", "200", "--json"]
     done = subprocess.run(command, env=os.environ | {"TILETUNE_HOME": folder}, stdout=subprocess.PIPE, check=True)
     return json.loads(done.stdout)["results"][0]
 
@@ -105,11 +105,10 @@ def side_by_side(runner: GpuRunner, picks: dict[str, Config]) -> None:
 
 
 def seeds() -> None:
-    workload, picks = parse_workload(OP), {}
+    workload = parse_workload(OP)
     with Gpu() as gpu:
         sources, runner = current_sources(OP), GpuRunner(gpu, OP.name, workload)
-        for seed, history in itertools.product(range(1, 6), (sources, [])):
-            picks[f"seed {seed}, {'with' if history else 'no'} history"] = pick(runner, workload, 200, history, seed)
+        picks = {f"seed {seed}": pick(runner, workload, 200, sources, seed) for seed in range(1, 6)}
         print(f"{workload} on the {gpu.setup.device.name}")
         side_by_side(runner, picks)
 
