@@ -46,16 +46,15 @@ def make_batch() -> Batch:
     return batch
 
 
-def compare(name: str, step: Callable[[], object]) -> None:
+def compare(name: str, step: Callable[[Callable], object]) -> None:
     """Wall-clock time of eager steps, with PyTorch's kernels and with ours in alternating rounds."""
     times: dict[Callable, list[float]] = {contextlib.nullcontext: [], tiletune.accelerate: []}
     for _ in range(15):
         for block, readings in times.items():
             torch.cuda.synchronize()
             start = time.perf_counter()
-            with block():
-                for _ in range(20):
-                    step()
+            for _ in range(20):
+                step(block)
             torch.cuda.synchronize()
             readings.append((time.perf_counter() - start) / 20 * 1e6)
     before, after = map(statistics.median, times.values())
@@ -81,13 +80,17 @@ def main() -> None:
         torch.testing.assert_close(model(batch), expected)
     print("The outputs are equal.", *tiletune.decisions(), sep="\n")
 
-    def train() -> None:
+    def forward(block: Callable) -> Tensor:
+        with block():  # as with autocast, only the forward pass goes inside
+            return model(batch)
+
+    def train(block: Callable) -> None:
         optimizer.zero_grad()
-        model(batch).square().mean().backward()
+        forward(block).square().mean().backward()
         optimizer.step()
 
     if GPU:
-        compare("forward", torch.no_grad()(lambda: model(batch)))
+        compare("forward", torch.no_grad()(forward))
         compare("training step", train)
 
 

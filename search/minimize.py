@@ -116,7 +116,7 @@ class _FunctionRunner:
         return Trial(config, time_us=max(time, 1e-30))
 
     def retime(self, finalists: Sequence[Trial]) -> Final:
-        raise NotImplementedError("measure is never called twice for one config")
+        return Final.as_measured(finalists)
 
     def _product(self, lists: Mapping[str, Any]) -> Space:
         knobs = []

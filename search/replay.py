@@ -14,7 +14,6 @@ from space.device import find_device
 from space.errors import InputError
 from space.knobs import Config, config_key
 from space.protocol import Operator, label, parse_workload
-from space.schedule import Timing
 from space.workload import Workload
 
 
@@ -41,8 +40,7 @@ class ReplayRunner:
         return self._recorded[config_key(self._queue.popleft())]
 
     def retime(self, finalists: Sequence[Trial]) -> Final:
-        timings = sorted((Timing(t.config, t.time_us) for t in finalists if t.time_us), key=lambda t: t.time_us)
-        return Final(tuple(timings), self._verdict.rival if self._verdict else None)
+        return Final.as_measured(finalists, self._verdict.rival if self._verdict else None)
 
 
 def find_recording(op: Operator, workload: Workload, runs: Sequence[Run], gpu: str | None) -> ReplayRunner:

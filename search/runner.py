@@ -22,6 +22,12 @@ class Final:
     host_us: float | None = None
     failures: tuple[Trial, ...] = ()
 
+    @classmethod
+    def as_measured(cls, finalists: Sequence[Trial], rival: Rival | None = None) -> Final:
+        """For a runner that cannot time a config twice."""
+        timings = (Timing(trial.config, trial.time_us) for trial in finalists if trial.time_us)
+        return cls(tuple(sorted(timings, key=lambda timing: timing.time_us)), rival)
+
 
 class Runner(Protocol):
     """Measures configs of one workload."""

@@ -165,8 +165,12 @@ def backward(call: BagCall, grad: Tensor, needed: tuple[bool, ...]) -> dict[str,
     grads = {}
     if needed[0]:
         sizes = offsets  # read only by the mean
-        if call.mode == "mean":
+        if call.mode == "mean" and call.padding_idx is None:
+            sizes = _lengths(indices, offsets)
+        elif call.mode == "mean":
             sizes = torch.zeros_like(offsets).index_add(0, bag_of, (indices != padding).to(index_type))
+        if call.mode == "mean" and call.sparse:  # divide a row per bag; PyTorch would divide one per index
+            grad, mode = grad / sizes.clamp(min=1)[:, None], _MODES.index("sum")
         grads["weight"] = torch.ops.aten._embedding_bag_backward(
             grad, indices, offsets, bag_of, sizes, sizes, weight.shape[0], call.scale_grad_by_freq, mode,
             call.sparse, None if scales is None else scales.reshape(-1), padding,
@@ -200,4 +204,4 @@ def _flattened(call: BagCall) -> tuple[Tensor, Tensor]:
 
 
 def _lengths(indices: Tensor, offsets: Tensor) -> Tensor:
-    return offsets.diff(append=offsets.new_tensor([len(indices)]))
+    return offsets.diff(append=offsets.new_full((1,), indices.shape[0]))
