@@ -217,6 +217,19 @@ def test_modes_that_raise(tmp_path, monkeypatch, mode, sizes, message):
         decide(**sizes)
 
 
+def test_off_survives_a_damaged_store(home, monkeypatch):
+    saved(home / "schedules.json").write_text("{")
+    with pytest.raises(ValueError, match=r"schedules\.json, line 1"):
+        decide()
+    monkeypatch.setenv("TILETUNE_MODE", "off")
+    assert decide().source == "torch"
+
+
+def test_a_gpu_borrows_from_itself_before_one_with_the_same_specification():
+    twin = made_up(device=find_device("H200 NVL"))
+    assert resolve(only(twin, made_up(device=H200, bags=7)), H200, **twin.shape).source == "nearest"
+
+
 def test_a_damaged_file_is_refused_whole(tmp_path):
     damaged = made_up().to_json() | {"shape": {"bags": -1}}
     (tmp_path / "s.json").write_text(json.dumps({"format": 1, "schedules": [made_up().to_json(), damaged]}))

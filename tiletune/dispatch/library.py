@@ -39,7 +39,9 @@ class File:
         for at, schedule in enumerate(schedules):
             if op := built_in(schedule.op):
                 with located(f"{path}, entry {at + 1}"):
-                    schedules[at] = replace(schedule, shape=make_workload(op, schedule.shape).shape)
+                    workload = make_workload(op, schedule.shape)
+                    op.work(workload)  # refuses fields that contradict each other
+                    schedules[at] = replace(schedule, shape=workload.shape)
         for number, entry in enumerate(document.get("overrides", []), 1):
             with located(f"{path}, override {number}"):
                 overrides.append(override_from_json(entry, str(path), number))

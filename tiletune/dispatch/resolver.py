@@ -102,14 +102,17 @@ class Resolver:
     def _choices(self, skipped: list[str]) -> Iterator[Decision]:
         for group in self.library.exact(self.shape, self.device):
             yield from self._exact(group, skipped)
-        by_likeness = sorted(self.library.lenders, key=lambda other: -self.device.similarity(other))
-        for device in by_likeness[:2]:
+        for device in sorted(self.library.lenders, key=self._likeness, reverse=True)[:2]:
             lenders = self.library.lenders[device]
             for loan in lenders.loans(self.shape, self.device, self._ranker):
                 if loan.distance or not device.same_model(self.device):  # else it was tried as tuned
                     yield self._borrowed(loan, lenders)
         reason = f"no stored schedule applies, so the operator's rule chose. {self._tune_command}"
         yield self._decision(self.op.default(self._workload, self.device), "default", reason)
+
+    def _likeness(self, other: Device) -> tuple[bool, float]:
+        """Another model may have the very same specification."""
+        return self.device.same_model(other), self.device.similarity(other)
 
     def _exact(self, group: list[Schedule], skipped: list[str]) -> Iterator[Decision]:
         left = []

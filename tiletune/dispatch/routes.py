@@ -30,7 +30,7 @@ class Route:
 
 
 def make_route(op: Operator, front: Frontend, call: Call, overrides: Sequence[Override]) -> Route:
-    current_mode()  # a misspelt mode is an error on every path
+    off = current_mode() == "off"  # a misspelt mode is an error on every path
     if why := front.refusal(call):
         return Route(tally_for(to_torch(op.name, {}, why)))
     shape, where = front.shape(call), call[0].device
@@ -50,7 +50,8 @@ def make_route(op: Operator, front: Frontend, call: Call, overrides: Sequence[Ov
         return None
 
     def route(eager: bool) -> Route:
-        resolver = Resolver(library.current_library(op), shape, device, overrides, eager)
+        files = library.Library(op, ()) if off else library.current_library(op)  # off must survive a damaged file
+        resolver = Resolver(files, shape, device, overrides, eager)
         decision = resolver.resolve(obstacle)
         if resolver.override and resolver.override.file:
             library.matched.add(resolver.override)
