@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from space.errors import unknown
 from space.knobs import Config, ConfigKey, Knob, Ordered, Value, config_key, show
 
@@ -179,8 +181,23 @@ class ListedSpace(Space):
     def shuffled(self, rng: random.Random) -> Iterator[Config]:
         return iter(rng.sample(list(self), self.bound))
 
+    def closest(self, config: Config, keep: Config | None = None) -> Config | None:
+        """A list can be so sparse that comparing with all of it beats stepping outward."""
+        if keep or not self._configs:
+            return super().closest(config, keep)
+        apart = np.abs(self._places - self._place(self.complete(config)))
+        steps = np.where([isinstance(knob, Ordered) for knob in self.knobs], apart, apart > 0).sum(1)
+        return next(itertools.islice(self, int(steps.argmin()), None))
+
     def _allows(self, config: Config) -> bool:
         return config_key(config) in self._configs
+
+    def _place(self, config: Config) -> list[int]:
+        return [knob.values.index(config[knob.name]) if knob.name in config else -1 for knob in self.knobs]
+
+    @cached_property
+    def _places(self) -> np.ndarray:
+        return np.array([self._place(config) for config in self], np.int32)
 
 
 def infer_knob(name: str, values: Sequence[Value]) -> Knob:

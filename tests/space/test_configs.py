@@ -76,3 +76,4 @@ def test_a_listed_space_has_nothing_else():
     assert space.bound == 3
     assert space.neighbours({"a": 1, "b": "x"}) == [{"a": 2, "b": "x"}]
     assert {"a": 1, "b": "y"} not in space
+    assert space.closest({"a": 9, "b": "y"}) == {"a": 2, "b": "y"}
