@@ -112,7 +112,7 @@ def _all_runs(op: Operator) -> list[Run]:
 
 
 def _guests(op: Operator, workload: Workload, runner: Runner) -> list[Config]:
-    """The nearest workloads' winners on this GPU. Their times here tell the dispatcher what borrowing loses."""
+    """The nearest workloads' winners on this GPU. Their times here choose among workloads that share a shape."""
     here = [s for s in known_schedules(op.name) if s.config and s.device.same_model(runner.setup.device)]
     nearest = sorted(here, key=lambda schedule: distance(op.fields, schedule.shape, workload.shape))[:_GUESTS]
     return [config for schedule in nearest if (config := runner.space.closest(schedule.config or {}))]

@@ -87,9 +87,7 @@ def _jobs(op: str | None, shape: str, workloads: Path | None) -> Sequence[Job]:
         return read_jobs(workloads)
     if not op:
         raise InputError(f"name what to tune, with --op ({', '.join(operator_names())}) or --workloads FILE.")
-    workload = parse_workload(find_operator(op), shape)
-    find_operator(op).work(workload)  # refuses fields that contradict each other
-    return [Job(op, workload)]
+    return [Job(op, parse_workload(find_operator(op), shape))]
 
 
 def _parse_duration(text: str) -> float:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from space.errors import InputError, unknown
 from space.files import located, read_versioned, take, take_values, write_entries
-from space.protocol import make_workload
+from space.protocol import possible_workload
 from space.registry import built_in, operator_names
 from space.workload import Workload
 
@@ -35,9 +35,7 @@ def read_jobs(path: Path) -> list[Job]:
                 raise unknown("key", min(extra), ("op", "shape", "count"))
             if (count := take(entry, "count", int, 1)) < 1:
                 raise InputError(f"'count' must be 1 or more, not {count}.")
-            workload = make_workload(op, take_values(entry, "shape"))
-            op.work(workload)  # refuses fields that contradict each other
-            calls[workload] += count
+            calls[possible_workload(op, take_values(entry, "shape"))] += count
     if not calls:
         raise InputError(f"{path} lists no workloads. Run the model inside tiletune.record to list them.")
     return [Job(workload.op, workload, count) for workload, count in calls.items()]

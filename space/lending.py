@@ -16,7 +16,7 @@ from space.device import Device
 from space.errors import InputError
 from space.features import featurize
 from space.knobs import Config, ConfigKey, config_key
-from space.protocol import Operator, make_workload
+from space.protocol import Operator, make_workload, possible_workload
 from space.ranker import Ranker
 from space.schedule import SOURCES, Schedule, Timing
 from space.workload import Shape, distance, visible
@@ -114,7 +114,7 @@ class Lenders:
         traits = Counter(tuple((f.name, s.shape[f.name]) for f in op.fields if f.trait) for s in self.schedules)
         for likely, count in ({(): 1} | traits).items():
             with contextlib.suppress(InputError):  # this shape cannot have those traits
-                op.work(workload := make_workload(op, seen | dict(likely)))
+                workload = possible_workload(op, seen | dict(likely))
                 speed = ranker.predict(featurize(op, workload, device, [dict(key) for key in offers]))
                 expected += count / np.maximum(speed, 0.02)
         ranked = list(offers.values())

@@ -110,6 +110,13 @@ def make_workload(op: Operator, given: Mapping[str, object] | None = None) -> Wo
     return Workload(op.name, complete_shape(op.fields, given or {}))
 
 
+def possible_workload(op: Operator, given: Mapping[str, object]) -> Workload:
+    """As `make_workload`, but it also refuses fields that contradict each other."""
+    workload = make_workload(op, given)
+    op.work(workload)
+    return workload
+
+
 def parse_workload(op: Operator, text: str = "") -> Workload:
     """Read `bags=4096,dim=64`, a workload's name, or a name followed by changes to it."""
     given: dict[str, object] = {}
@@ -128,7 +135,7 @@ def parse_workload(op: Operator, text: str = "") -> Workload:
             given |= op.workloads[name]
         else:
             raise InputError(f"{unknown('workload', name, op.workloads)} Or give FIELD=VALUE pairs.")
-    return make_workload(op, given)
+    return possible_workload(op, given)
 
 
 def label(op: Operator, shape: Shape) -> str:

@@ -49,7 +49,6 @@ def explain(
     if (op := built_in(op_name)) is None:
         raise unknown("operator", op_name, operator_names())
     workload = parse_workload(op, shape)
-    op.work(workload)  # refuses fields that contradict each other
     library = open_library(op, map(File.read, reversed(schedules)))
     device, seen = find_device(gpu, library.devices) if gpu else _local_device(), visible(op.fields, workload.shape)
     if device is None:

@@ -15,7 +15,7 @@ from space.device import Device
 from space.files import located, read_versioned
 from space.knobs import ConfigKey, config_key
 from space.lending import Lenders, fitted
-from space.protocol import Operator, make_workload
+from space.protocol import Operator, possible_workload
 from space.registry import built_in
 from space.schedule import FORMAT, Schedule, parse_schedules
 from space.store import standing_files
@@ -39,9 +39,7 @@ class File:
         for at, schedule in enumerate(schedules):
             if op := built_in(schedule.op):
                 with located(f"{path}, entry {at + 1}"):
-                    workload = make_workload(op, schedule.shape)
-                    op.work(workload)  # refuses fields that contradict each other
-                    schedules[at] = replace(schedule, shape=workload.shape)
+                    schedules[at] = replace(schedule, shape=possible_workload(op, schedule.shape).shape)
         for number, entry in enumerate(document.get("overrides", []), 1):
             with located(f"{path}, override {number}"):
                 overrides.append(override_from_json(entry, str(path), number))
