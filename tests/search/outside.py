@@ -42,7 +42,8 @@ def ledger(folder):
 
 
 def start(*arguments, cwd=ROOT, env=(), **options):
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": ""}
     environment |= {name: str(value) for name, value in dict(env).items()}
     line = [sys.executable, "-m", "tiletune", *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
