@@ -21,10 +21,11 @@ class Packaged:
 
     name: str
     free: tuple[str, ...] = ()
+    hashed: tuple[str, ...] = ("kernel.py", "layout.py")
 
     def kernel_hash(self, config: Config) -> str:
         folder = Path(__file__).with_name(self.name)
-        return source_hash((folder / "kernel.py", folder / "layout.py"), self.planner(config))
+        return source_hash(tuple(folder / name for name in self.hashed), self.planner(config))
 
     def planner(self, config: Config) -> str:
         """The function in `kernel` that plans this config. Its hash covers only what that uses."""

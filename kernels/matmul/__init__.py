@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from space.knobs import Config
 from space.plan import Spec
 from space.protocol import Operator
 from space.workload import TORCH_DTYPES, Workload
@@ -14,11 +15,16 @@ class Matmul(Packaged):
     name = "matmul"
     fields = shapes.FIELDS
     workloads = shapes.WORKLOADS
+    hashed = *Packaged.hashed, "teams.py"
+    collected = 600, 40, 40, 70
 
     space = staticmethod(knobs.space)
     default = staticmethod(knobs.default)
     features = staticmethod(features.features)
     work = staticmethod(shapes.work)
+
+    def planner(self, config: Config) -> str:
+        return "plan" if config.get("variant") == "teams" else "plan_tiles"
 
     def describe(self, workload: Workload) -> ProductCall:
         (batch, m, n, k), shape = shapes.product_sizes(workload), workload.shape

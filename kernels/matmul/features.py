@@ -16,6 +16,8 @@ def features(workload: Workload, device: Device, config: Config) -> dict[str, fl
     t, total, (batch, m, n, _) = tiling(workload, device, config), work(workload), product_sizes(workload)
     block_m, block_n, block_k = (int(config[f"BLOCK_{name}"]) for name in "MNK")
     units, registers = device.units or 64, min(255, t.sums + 48)
+    if config["variant"] == "teams":  # one team has half of the registers, and several have all
+        registers = 65536 // max(t.threads, 256)
     resident = int(config["PERSIST"]) or max(
         1, min((device.shared_kb or 64) * 1024 // t.shared, 65536 // (registers * t.threads))
     )

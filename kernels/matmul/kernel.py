@@ -1,14 +1,12 @@
 """matmul: batches of [m, k] times [k, n], plus a bias, accumulated in f32.
 
-One kernel serves every variant. They differ in how tiles reach shared memory:
+This kernel serves two variants, and teams.py has a third. The two differ in how tiles reach shared memory:
 
 - plain: by loads through pointers, on any GPU and for any alignment.
 - tma:   by the tensor memory accelerator. Operands that it cannot address take the plain way.
 
 A piece of work is one tile of the result over one of SPLITS stretches of k. With several stretches the pieces leave
 partial sums, and a second launch adds them in a fixed order. Both launches start while the one before them ends.
-
-Warp specialization is left out: on Hopper, Triton 3.6's gave wrong elements in some launches.
 """
 
 import math
@@ -21,6 +19,7 @@ from space.device import Device
 from space.knobs import Config
 from space.plan import Descriptor, Launch, Plan, Spec, cdiv, launch_options
 from tiletune.kernels.matmul.layout import ProductCall, Stored, column_parts, sizes_of, stored
+from tiletune.kernels.matmul.teams import plan_teams
 
 # One binary serves all values of these.
 _SIZES = [
@@ -28,6 +27,8 @@ _SIZES = [
 ]  # fmt: skip
 _NARROW = 1 << 22  # a pitch up to which positions within a tile fit 32 bits
 _SUM_BLOCK = 512
+# In place of a tile that only teams can hold.
+_MODEST = {"BLOCK_M": 128, "BLOCK_N": 128, "BLOCK_K": 32, "num_stages": 3, "num_warps": 8}
 
 
 @triton.jit
@@ -176,7 +177,22 @@ def _descriptor(base: Spec, matrices: int, layout: Stored, *block: int) -> Descr
     return Descriptor(base, shape[first:], strides[first:], (1, *block[:: -1 if layout.transposed else 1])[first:])
 
 
+def _addressable(call: ProductCall) -> bool:
+    """Whether the tensor memory accelerator can read both operands."""
+    (a, b), aligned = stored(call), call.a.aligned and call.b.aligned
+    steady = math.gcd(a.pitch, a.step, b.pitch, b.step) * call.a.itemsize % 16 == 0
+    return aligned and steady and all(each.pitch >= each.columns for each in (a, b))
+
+
 def plan(call: ProductCall, config: Config, device: Device) -> Plan:
+    if config["variant"] != "teams":
+        return plan_tiles(call, config, device)
+    if _addressable(call):
+        return plan_teams(call, config, device)
+    return plan_tiles(call, {**config, **_MODEST, "PERSIST": 0}, device)
+
+
+def plan_tiles(call: ProductCall, config: Config, device: Device) -> Plan:
     (batch, m, n, k), (a, b), item = sizes_of(call), stored(call), call.a.itemsize
     block_m, block_n, block_k = (int(config[f"BLOCK_{name}"]) for name in "MNK")
     steps = cdiv(k, block_k * int(config["SPLITS"]))
@@ -185,9 +201,7 @@ def plan(call: ProductCall, config: Config, device: Device) -> Plan:
     result = Spec("out", (*call.a.shape[:-1], n), call.a.dtype)
     target = Spec("partials", (splits * batch, m, n), "float32") if splits > 1 else result
 
-    aligned = call.a.aligned and call.b.aligned
-    tma = config["variant"] == "tma" and aligned and all(each.pitch >= each.columns for each in (a, b))
-    tma = tma and math.gcd(a.pitch, a.step, b.pitch, b.step) * item % 16 == 0
+    aligned, tma = call.a.aligned and call.b.aligned, config["variant"] == "tma" and _addressable(call)
     tma_store = tma and bool(config["TMA_STORE"]) and n * target.itemsize % 16 == 0
     options = launch_options(config) | ({"launch_pdl": True} if device.capability >= 90 else {})
     args = {

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from space.configs import Constraint, Space
 from space.device import Device
-from space.knobs import Config, Knob, Ordered, next_power_of_two, powers_of_two
+from space.knobs import Config, Knob, Ordered, Value, next_power_of_two, powers_of_two
 from space.workload import DTYPE_BYTES, Workload
 from tiletune.kernels.matmul.layout import column_parts
 from tiletune.kernels.matmul.shapes import product_sizes
 
 _WIDTHS = (16, 32, 48, 64, 96, 128, 160, 192, 256)
 _MOST_SCRATCH = 256 << 20
+_TEAM_SUMS = {1: 160, 2: 160, 3: 96}  # that a thread has registers for, by the number of teams
 
 
 @dataclass(frozen=True)
@@ -38,10 +40,18 @@ def tiling(workload: Workload, device: Device, config: Config) -> Tiling:
     buffers = max(1, int(config["num_stages"]) - (0 if device.capability >= 90 and block_m >= 64 else 1))
     first_n, extra_n = column_parts(block_n)
     staged = block_m * (first_n // (2 if config["HALVES"] else 1) + extra_n) * (4 if splits > 1 else item)
-    staged = staged if config.get("TMA_STORE") else min(staged, 32 * threads)
-    shared = buffers * stage_bytes + staged if config["PERSIST"] else max(buffers * stage_bytes, staged)
+    teams = config["variant"] == "teams"
+    staged = staged if teams or config.get("TMA_STORE") else min(staged, 32 * threads)
+    shared = buffers * stage_bytes + staged if teams or config["PERSIST"] else max(buffers * stage_bytes, staged)
     pieces = tiles * -(-k // (block_k * steps))
-    return Tiling(tiles, pieces, steps, threads, block_m * block_n // threads, stage_bytes, shared + 128)
+    return Tiling(tiles, pieces, steps, threads, block_m * block_n // threads, stage_bytes, shared + 256)
+
+
+def _has_teams(workload: Workload, device: Device) -> bool:
+    (batch, m, n, k), shape = product_sizes(workload), workload.shape
+    a, b = list(str(shape["layout"]))
+    aligned = math.gcd(m if a == "t" else k, k if b == "t" else n, n) % 8 == 0
+    return device.capability // 10 == 9 and shape["dtype"] != "f32" and batch == 1 and min(m, n, k) > 32 and aligned
 
 
 def space(workload: Workload, device: Device) -> Space:
@@ -49,9 +59,12 @@ def space(workload: Workload, device: Device) -> Space:
     item, has_tma = DTYPE_BYTES[str(shape["dtype"])], device.capability >= 90 or device.arch == "cpu"
     cores = item == 2 or bool(shape["tf32"])  # tensor cores
     tallest, widest, deepest = (max(16, next_power_of_two(size)) for size in (m, n, k))
+    offered = {"tma": has_tma, "teams": _has_teams(workload, device), "plain": True}
+    heights = powers_of_two(min(max(tallest // 4, 16), 64), min(tallest, 256))
+    threefold = offered["teams"] and m > 128
     knobs = [
-        Knob("variant", ("tma", "plain") if has_tma else ("plain",)),
-        Ordered("BLOCK_M", powers_of_two(min(max(tallest // 4, 16), 64), min(tallest, 256))),
+        Knob("variant", tuple(name for name in offered if offered[name])),
+        Ordered("BLOCK_M", tuple(sorted((*heights, *[192] * threefold)))),
         Ordered("BLOCK_N", tuple(width for width in _WIDTHS if width <= widest)),
         Ordered("BLOCK_K", powers_of_two(min(deepest, 64 // item), min(deepest, 512 // item if cores else 32))),
         Ordered("SPLITS", (1, 2, 3, 4, 8, 16)),
@@ -61,7 +74,7 @@ def space(workload: Workload, device: Device) -> Space:
         Ordered(
             "num_stages", tuple(range(2, 9 if device.capability >= 90 else 6)) if device.vendor != "amd" else (1, 2)
         ),
-        Ordered("num_warps", (4, 8)),
+        Ordered("num_warps", (4, 8, 12) if threefold else (4, 8)),
     ]
     if has_tma:
         knobs.append(Knob("TMA_STORE", (True, False), when=("variant", ("tma",))))
@@ -76,7 +89,14 @@ def space(workload: Workload, device: Device) -> Space:
         return of(config).sums + operands <= (192 if device.capability >= 90 and cores else 160)
 
     def earns_its_warps(config: Config) -> bool:
-        return config["num_warps"] == 4 or of(config).sums >= 32
+        return config["num_warps"] == 4 or config["variant"] == "teams" or of(config).sums >= 32
+
+    def suits_teams(config: Config) -> bool:
+        block_m, teams = int(config["BLOCK_M"]), int(config["num_warps"]) // 4
+        if config["variant"] != "teams":
+            return block_m != 192 and teams < 3
+        deep = config["SPLITS"] == 1 and int(config["BLOCK_K"]) >= 64 and int(config["num_stages"]) >= 3
+        return deep and block_m in (64 * teams, 128 * teams) and of(config).sums <= _TEAM_SUMS[teams]
 
     def splits_pay(config: Config) -> bool:
         t, splits = of(config), int(config["SPLITS"])
@@ -88,6 +108,11 @@ def space(workload: Workload, device: Device) -> Space:
         [
             Constraint("a thread's sums must fit its registers", fits_registers),
             Constraint("the stages must fit shared memory", lambda c: of(c).shared <= device.shared_kb * 1024),
+            Constraint(
+                "a team is 4 warps with 64 or 128 rows that fit its registers. teams needs SPLITS=1, 3 stages and "
+                "BLOCK_K of 64, and it alone has 12 warps or 192 rows",
+                suits_teams,
+            ),
             Constraint("8 warps need 32 sums for each thread", earns_its_warps),
             Constraint("SPLITS is for tiles that do not fill the GPU, and each must get a part of k", splits_pay),
             Constraint(
@@ -96,6 +121,10 @@ def space(workload: Workload, device: Device) -> Space:
                     of(c).pieces > int(c["PERSIST"]) * device.units
                     and of(c).shared * int(c["PERSIST"]) <= device.shared_kb * 1024
                 ),
+            ),
+            Constraint(
+                "BLOCK_N under 64 must not make over 8 tiles for each multiprocessor",
+                lambda c: int(c["BLOCK_N"]) >= min(64, widest) or of(c).tiles <= 8 * (device.units or 64),
             ),
             Constraint("HALVES needs BLOCK_N of 64 or more", lambda c: not c["HALVES"] or int(c["BLOCK_N"]) >= 64),
             Constraint("the grid must have fewer than 2^31 programs", lambda c: of(c).pieces < 2**31),
@@ -110,9 +139,12 @@ def default(workload: Workload, device: Device) -> Config:
     tiles = [(128, 256)] * (device.capability >= 90 and item == 2) + [(128, 128), (128, 64), (64, 64), (64, 32)]
     for block_m, block_n in tiles:
         block_m = min(block_m, max(16, next_power_of_two(m)))
-        if batch * -(-m // block_m) * -(-n // block_n) >= 0.7 * device.units:
+        if (count := batch * -(-m // block_m) * -(-n // block_n)) >= 0.7 * device.units:
             break
     depth = (128 if block_m + block_n > 128 else 256) // item if item == 2 or workload.shape["tf32"] else 16
     stages = device.shared_kb * 1024 // ((block_m + block_n) * depth * item)
-    wish = {"BLOCK_M": block_m, "BLOCK_N": block_n, "BLOCK_K": depth, "GROUP": 8, "num_stages": min(stages, 5)}
+    wish: dict[str, Value] = {"BLOCK_M": block_m, "BLOCK_N": block_n, "BLOCK_K": depth, "GROUP": 8}
+    wish["num_stages"] = min(stages, 5)
+    if _has_teams(workload, device) and block_n == 256:
+        wish |= {"variant": "teams", "PERSIST": int(count > device.units), "HALVES": True}
     return valid.nearest_valid(wish | {"num_warps": 8 if block_m * block_n > 128 * 64 else 4})

@@ -1,6 +1,8 @@
 """Inputs that other matrix products have got wrong, and matmul among PyTorch's features."""
 
 import math
+import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,10 +10,11 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import tiletune
+from search.bench import compare
 from space.device import find_device
-from space.protocol import parse_workload
-from tests.support import ON_GPU, WHERE, compiled, overridden
-from tiletune.kernels.matmul import OPERATOR, kernel
+from space.protocol import make_workload, parse_workload
+from tests.support import DEVICE, ON_GPU, WHERE, compiled, launcher, overridden
+from tiletune.kernels.matmul import OPERATOR, kernel, teams
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 
@@ -106,3 +109,31 @@ def test_invalid_calls_raise_what_pytorch_raises(left, right):
 def test_other_gpus_get_only_the_plain_variant():
     for gpu, variants in (("H100", ("tma", "plain")), ("A100", ("plain",)), ("MI300X", ("plain",))):
         assert OPERATOR.space(parse_workload(OPERATOR), find_device(gpu)).knobs[0].values == variants
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["nt", "nn", "tn", "tt"])
+def test_teams_are_right_in_every_launch(layout):
+    """With ragged edges, more tiles than programs, and fewer steps than stages too."""
+    rng = random.Random(layout)
+    for k, dtype, bias in ((72, "f16", True), (1352, "bf16", False)):
+        workload = make_workload(
+            OPERATOR, {"m": 3112, "n": 2600, "k": k, "layout": layout, "dtype": dtype, "bias": bias}
+        )
+        drawn = OPERATOR.space(workload, DEVICE).sample(rng, 3000)
+        kinds = {(each["num_warps"], bool(each["PERSIST"])): each for each in drawn if each["variant"] == "teams"}
+        if not kinds:
+            pytest.skip("teams needs a Hopper GPU")
+        call = next(OPERATOR.inputs(workload, WHERE))
+        for config in kinds.values():
+            launch = launcher(OPERATOR, call, config)
+            compare(first := launch(call), *OPERATOR.reference(call))
+            assert all(torch.equal(first, launch(call)) for _ in range(100)), config
+
+
+def test_teams_leave_operands_that_they_cannot_address_to_the_plain_kernel():
+    device, workload = find_device("H100"), parse_workload(OPERATOR, "default")
+    config, call = OPERATOR.default(workload, device), OPERATOR.describe(workload)
+    assert OPERATOR.plan(call, config, device).launches[0].kernel is teams.matmul_teams
+    (launch,) = OPERATOR.plan(call._replace(a=replace(call.a, aligned=False)), config, device).launches
+    assert (launch.kernel, launch.args["TMA"]) == (kernel.matmul_tiles, False)
