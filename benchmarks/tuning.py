@@ -1,10 +1,11 @@
 """How fast and how steady the search is, on a GPU.
 
-    python benchmarks/tuning.py [speed] [seeds] [transfer]
+    python benchmarks/tuning.py [speed] [seeds] [transfer] [left_out]
 
 speed     the main job from a cold Triton cache, beside triton.autotune over the same configs
 seeds     the picks of five seeds at 200 trials, retimed side by side
 transfer  new shapes at 25 trials with only other GPUs' history, against 500 trials with none
+left_out  matmul's rows at 50 trials, with that shape's runs left out on every GPU, against the shipped schedule
 """
 
 import itertools
@@ -19,9 +20,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from costmodel.history import current_sources
+from costmodel.history import current_sources, fit_sources
 from costmodel.model import Source
-from costmodel.runlog import Trial, find_logs, read_run
+from costmodel.runlog import SHIPPED, Trial, find_logs, read_run, read_runs
 from search.gpu import Gpu, GpuRunner
 from search.guided import GuidedSampler
 from search.loop import Search
@@ -29,10 +30,13 @@ from search.prior import Prior
 from space.knobs import Config, config_key, show
 from space.protocol import parse_workload
 from space.registry import find_operator
+from space.schedule import read_schedules
+from space.store import shipped_schedules
 from space.workload import Workload
 
 OP = find_operator("embedding_bag")
 NEW_SHAPES = ("bags=3000,length=48,dtype=f16", "bags=1500,length=120,lengths=ragged")
+PRODUCTS = ("default", "small", "up-2048", "down-512", "up-64", "out-256", "qkv-128", "narrow")
 
 
 def main_job(folder: str) -> dict[str, Any]:
@@ -91,7 +95,8 @@ def autotune(workload: Workload, configs: Sequence[Config]) -> float:
 
 
 def pick(runner: GpuRunner, workload: Workload, trials: int, sources: Sequence[Source], seed: int = 0) -> Config:
-    search = Search(GuidedSampler(runner.space, seed, Prior(OP, workload, runner.setup.device, sources)), runner)
+    prior = Prior(find_operator(workload.op), workload, runner.setup.device, sources)
+    search = Search(GuidedSampler(runner.space, seed, prior), runner)
     search.advance(trials)
     return runner.retime(search.fastest(10)).timings[0].config
 
@@ -123,6 +128,19 @@ def transfer() -> None:
             side_by_side(runner, {"25 trials": few, "500 trials, no history": many})
 
 
+def left_out() -> None:
+    op, runs = find_operator("matmul"), read_runs(find_logs([SHIPPED / "runs/matmul"]))
+    with Gpu() as gpu:
+        known = [each for each in read_schedules(shipped_schedules(op.name)) if each.device.same_model(gpu.device())]
+        for name in PRODUCTS:
+            runner = GpuRunner(gpu, op.name, workload := parse_workload(op, name))
+            sources = fit_sources(op, [run for run in runs if run.workload != workload])
+            shipped = next(each.config or {} for each in known if each.shape == workload.shape)
+            print(f"{name} on the {gpu.setup.device.name}")
+            side_by_side(runner, {"50 trials": pick(runner, workload, 50, sources), "shipped": shipped})
+
+
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ("speed", "seeds", "transfer"):
-        {"speed": speed, "seeds": seeds, "transfer": transfer}[part]()
+    parts = {part.__name__: part for part in (speed, seeds, transfer, left_out)}
+    for name in sys.argv[1:] or parts:
+        parts[name]()

@@ -84,14 +84,14 @@ class Source:
             raise InputError(f"{path} is not a readable model ({type(error).__name__}).") from None
 
 
-def fit(device: Device, groups: Sequence[Group], seed: int = 0, threads: int = 1, depth: int = 7) -> Source:
-    """One thread is the default because more of them fight a busy compile pool, and lose tenfold."""
+def fit(device: Device, groups: Sequence[Group], seed: int = 0, depth: int = 7) -> Source:
+    """On one thread: XGBoost's threads spin as they wait, and lose tenfold where other work shares the cores."""
     columns = tuple(sorted({name for group in groups for name in group.table}))
     speed, hazard, weight = (np.concatenate([getattr(g, n) for g in groups]) for n in ("speed", "hazard", "weight"))
     # A search only cares about the order near the top, so fast configs weigh more.
     emphasis = weight * (0.05 + speed**4)
-    data = xgboost.QuantileDMatrix(stack(groups, columns), speed, weight=emphasis, max_bin=64, nthread=threads)
-    chosen = {"seed": seed, "nthread": threads}
+    data = xgboost.QuantileDMatrix(stack(groups, columns), speed, weight=emphasis, max_bin=64, nthread=1)
+    chosen = {"seed": seed, "nthread": 1}
     least = min(1.0, float(emphasis.sum()) / 50)  # or a handful of trials could make no split
     speed_trees = xgboost.train(_SPEED | chosen | {"max_depth": depth, "min_child_weight": least}, data, 180)
     hazard_trees = None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -20,13 +19,12 @@ _TOP_FEATURES = 6
 
 
 def train_models(shelves: Sequence[Shelf], folder: Path, seed: int = 0) -> Iterator[Entry]:
-    threads = min(os.cpu_count() or 1, 8)
     for name in dict.fromkeys(shelf.op for shelf in shelves):
         op, trained = built_in(name), []
         for shelf in (shelf for shelf in shelves if shelf.op == name):
             runs = read_runs(shelf.paths)
             if groups := make_groups(op, runs):
-                source = replace(fit(shelf.device, groups, seed, threads), fingerprint=shelf.fingerprint(op))
+                source = replace(fit(shelf.device, groups, seed), fingerprint=shelf.fingerprint(op))
                 shelf.keep(source, runs, folder)
                 trained.append((shelf, groups, source, sorted({run.setup.triton for run in runs if run.setup.triton})))
         for shelf, groups, source, triton in trained:
@@ -40,7 +38,7 @@ def train_models(shelves: Sequence[Shelf], folder: Path, seed: int = 0) -> Itera
                 rows=source.rows,
                 failed=sum(int((group.speed == 0).sum()) for group in groups),
                 triton=triton,
-                held_out=held_out(op, shelf.device, groups, seed, threads),
+                held_out=held_out(op, shelf.device, groups, seed),
                 from_other_gpus=[judge(op, others, group) for group in groups] if others else [],
                 top_features={feature: round(share, 3) for feature, share in top},
             )

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -32,8 +34,8 @@ class Quality:
     first_ten: float
 
 
-def held_out(op: Operator | None, device: Device, groups: Sequence[Group], seed: int, threads: int) -> list[Quality]:
-    predicted = unseen_workloads(op, device, groups, seed, threads)
+def held_out(op: Operator | None, device: Device, groups: Sequence[Group], seed: int) -> list[Quality]:
+    predicted = unseen_workloads(op, device, groups, seed)
     return [_quality(op, guess, group) for guess, group in zip(predicted, groups, strict=False)]
 
 
@@ -42,7 +44,7 @@ def judge(op: Operator | None, sources: Sequence[Source], group: Group) -> Quali
 
 
 def unseen_workloads(
-    op: Operator | None, device: Device, groups: Sequence[Group], seed: int = 0, threads: int = 1, folds: int = _FOLDS
+    op: Operator | None, device: Device, groups: Sequence[Group], seed: int = 0, folds: int = _FOLDS
 ) -> list[np.ndarray]:
     """Each group's speeds, as a model trained without its workload predicts them.
 
@@ -51,11 +53,16 @@ def unseen_workloads(
     keys = [show(visible(op.fields, group.workload.shape) if op else group.workload.shape) for group in groups]
     if len(set(keys)) < 2:
         return []
-    predicted: dict[int, np.ndarray] = {}
-    for train, test in GroupKFold(min(folds, len(set(keys)))).split(keys, groups=keys):
+
+    def predict(split: tuple[np.ndarray, np.ndarray]) -> dict[int, np.ndarray]:
+        train, test = split
         step = -(-sum(len(groups[at].speed) for at in train) // _MOST_ROWS)
-        source = fit(device, [_rows(groups[at], slice(None, None, step)) for at in train], seed, threads)
-        predicted |= {at: source.predict(groups[at].table)[0] for at in test}
+        source = fit(device, [_rows(groups[at], slice(None, None, step)) for at in train], seed)
+        return {at: source.predict(groups[at].table)[0] for at in test}
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        parts = pool.map(predict, GroupKFold(min(folds, len(set(keys)))).split(keys, groups=keys))
+    predicted = {at: speeds for part in parts for at, speeds in part.items()}
     return [predicted[at] for at in sorted(predicted)]
 
 

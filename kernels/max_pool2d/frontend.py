@@ -11,7 +11,7 @@ from torch.nn import functional
 from space.knobs import Value
 from space.protocol import Entry
 from tiletune.kernels.max_pool2d.layout import Axis, PoolCall, axes
-from tiletune.kernels.tensors import FLOAT_TYPES, NOT_PLAIN, is_plain
+from tiletune.kernels.tensors import FLOAT_TYPES, NOT_PLAIN, is_plain, lone_signature
 
 CALL = PoolCall
 SCHEMA = (
@@ -65,9 +65,7 @@ ENTRIES = {
 }
 
 
-def signature(call: PoolCall) -> tuple:
-    x = call.input
-    return x.shape, x.dtype, x.device, x.data_ptr() & 15, call[1:]
+signature = lone_signature
 
 
 def refusal(call: PoolCall) -> str | None:

@@ -11,7 +11,7 @@ from space.errors import InputError
 from space.knobs import Value
 from space.protocol import Entry
 from tiletune.kernels.scan.layout import ScanCall, extents, result_type
-from tiletune.kernels.tensors import FLOAT_TYPES, INDEX_TYPES, NOT_PLAIN, is_plain
+from tiletune.kernels.tensors import FLOAT_TYPES, INDEX_TYPES, NOT_PLAIN, is_plain, lone_signature
 
 CALL = ScanCall
 SCHEMA = "(Tensor input, int dim, str mode, bool deterministic)"
@@ -69,9 +69,7 @@ ENTRIES = {
 }
 
 
-def signature(call: ScanCall) -> tuple:
-    x = call.input
-    return x.shape, x.dtype, x.device, x.data_ptr() & 15, call[1:]
+signature = lone_signature
 
 
 def refusal(call: ScanCall) -> str | None:

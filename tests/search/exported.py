@@ -113,6 +113,8 @@ def run_python(tuned, op, schedule, call):
     entry, args, kwargs = find_frontend(op.name).arguments(call)
     compare(getattr(tuned, entry)(*args, **kwargs), *op.reference(call))
     (plan,) = plans  # so PyTorch did not run it
+    if schedule.config.get("variant") == "teams" and not ON_GPU:  # Gluon has no interpreter, so another variant ran
+        return
     originals = op.plan(describe(call), schedule.config, schedule.device).launches
     for copied, original in zip(plan.launches, originals, strict=True):
         assert copied.kernel.fn.__name__ == original.kernel.fn.__name__

@@ -33,7 +33,10 @@ RUN_EXPORT = Path(__file__).with_name("exported.py")
 HARD = {
     "embedding_bag": [({"padding": True, "weighted": True}, {"variant": "chunks"})],
     "embedding_bags": [({"input": "2d"}, {})],
-    "matmul": [({"batch": 2, "bias": False, "k": 512}, {"variant": "tma", "SPLITS": 2, "TMA_STORE": True})],
+    "matmul": [
+        ({"batch": 2, "bias": False, "k": 512}, {"variant": "tma", "SPLITS": 2, "TMA_STORE": True}),
+        ({"k": 96}, {"variant": "teams", "BLOCK_N": 48}),
+    ],
     "max_pool2d": [({"indices": True, "layout": "nhwc"}, {})],
     "scan": [({"dtype": "i32"}, {"variant": "lookback"}), ({"rows": 2, "inner": 2}, {"variant": "passes"})],
 }

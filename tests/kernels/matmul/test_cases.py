@@ -107,7 +107,7 @@ def test_invalid_calls_raise_what_pytorch_raises(left, right):
 
 
 def test_other_gpus_get_only_the_plain_variant():
-    for gpu, variants in (("H100", ("tma", "plain")), ("A100", ("plain",)), ("MI300X", ("plain",))):
+    for gpu, variants in (("H100", ("tma", "teams", "plain")), ("A100", ("plain",)), ("MI300X", ("plain",))):
         assert OPERATOR.space(parse_workload(OPERATOR), find_device(gpu)).knobs[0].values == variants
 
 
