@@ -116,7 +116,7 @@ def _multiply(
     stage, phase = gl.to_tensor(0), gl.to_tensor(0)
     gl.assume(grid[2] > 0)  # with a path around the loop, ptxas waits for each product before it starts the next
     for tile in range(gl.program_id(0), grid[0] * grid[1], gl.num_programs(0)):
-        acc, read = _zeros(ROWS, FIRST_N), stage
+        acc, read = _zeros(ROWS, FIRST_N), gl.to_tensor(0)  # were it `stage`, Triton would not carry it round the loop
         if EXTRA_N:
             extra = _zeros(ROWS, EXTRA_N)
         for step in range(grid[2]):
