@@ -96,7 +96,8 @@ def space(workload: Workload, device: Device) -> Space:
         if config["variant"] != "teams":
             return block_m != 192 and teams < 3
         deep = config["SPLITS"] == 1 and int(config["BLOCK_K"]) >= 64 and int(config["num_stages"]) >= 3
-        return deep and block_m in (64 * teams, 128 * teams) and of(config).sums <= _TEAM_SUMS[teams]
+        fits = of(config).sums <= _TEAM_SUMS[teams] and (teams == 2 or config["BLOCK_N"] != 256)  # ptxas refuses that
+        return deep and fits and block_m in (64 * teams, 128 * teams)
 
     def splits_pay(config: Config) -> bool:
         t, splits = of(config), int(config["SPLITS"])
