@@ -5,7 +5,8 @@
 speed     the main job from a cold Triton cache, beside triton.autotune over the same configs
 seeds     the picks of five seeds at 200 trials, retimed side by side
 transfer  new shapes at 25 trials with only other GPUs' history, against 500 trials with none
-left_out  matmul's rows at 50 trials, with that shape's runs left out on every GPU, against the shipped schedule
+left_out  matmul's rows at 50 trials, with that shape's runs left out on every GPU, against the shipped schedule.
+          It runs only when named, and needs `search.collect --op matmul` first
 """
 
 import itertools
@@ -142,5 +143,5 @@ def left_out() -> None:
 
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (speed, seeds, transfer, left_out)}
-    for name in sys.argv[1:] or parts:
+    for name in sys.argv[1:] or ("speed", "seeds", "transfer"):
         parts[name]()
