@@ -2,8 +2,10 @@
 
 import ctypes
 import logging
+import os
 import shutil
 from importlib import metadata
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -27,10 +29,14 @@ def installed(rival):
 needs_tvm = pytest.mark.skipif(not installed("MetaSchedule"), reason="needs apache-tvm")
 
 
+def forget_tvms_log_handlers():
+    logging.getLogger("tvm.s_tir.meta_schedule").handlers.clear()  # TVM trips over pytest's, which have no names
+
+
 def tvm_on_the_cpu():
     from tiletune.bench.products.rival_tvm import definition, tuned, tvm
 
-    logging.getLogger("tvm.s_tir.meta_schedule").handlers.clear()  # TVM trips over pytest's, which have no names
+    forget_tvms_log_handlers()
     return tuned(definition(32), tvm.target.Target({"kind": "llvm", "num-cores": 1}), "CPU", 2, "cpu")
 
 
@@ -90,6 +96,21 @@ def test_metaschedule_starts_over_after_a_search_in_which_nothing_ran(home, monk
 
 
 @needs_tvm
+def test_metaschedule_times_in_a_new_process_only_after_a_fault_on_the_device():
+    from tiletune.bench.products.rival_tvm import PopenPoolExecutor, _evaluate
+
+    pool = PopenPoolExecutor(1)
+    first = pool.submit(os.getpid).result()
+    with pytest.raises(AttributeError):
+        pool.submit(_evaluate, None, SimpleNamespace(sync=lambda: None), None, [[]]).result()
+    assert pool.submit(os.getpid).result() == first
+    with pytest.raises(ChildProcessError):
+        pool.submit(_evaluate, None, SimpleNamespace(sync=lambda: 1 / 0), None, [[]]).result()
+    assert pool.submit(os.getpid).result() != first
+    pool.shutdown()
+
+
+@needs_tvm
 def test_metaschedule_spends_no_trial_without_cudas_headers(home, tmp_path, monkeypatch):
     from tiletune.bench.products.rival_tvm import cuda_target, definition, tuned
 
@@ -114,12 +135,15 @@ def test_metaschedules_candidates_lower_to_tensor_cores():
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not installed("CUTLASS"), reason="needs nvidia-cutlass")
-def test_cutlass_is_right_in_a_graph():
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs sm_90")
+@pytest.mark.parametrize("rival", PACKAGES)
+def test_a_rival_is_right_in_a_graph(rival, monkeypatch):
+    if not installed(rival) or torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip(f"needs {PACKAGES[rival]} and sm_90")
+    if rival == "MetaSchedule":
+        monkeypatch.setattr("tiletune.bench.products.rival_tvm.TRIALS", 8)
+        forget_tvms_log_handlers()
     call = next(OPERATOR.inputs(parse_workload(OPERATOR), "cuda"))
-    (run,) = vendors("matmul")["CUTLASS"]([call])
+    (run,) = vendors("matmul")[rival]([call])
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         out = run()
     call.a.neg_()

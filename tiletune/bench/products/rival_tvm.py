@@ -5,6 +5,8 @@ from __future__ import annotations
 import hashlib
 import importlib
 import inspect
+import os
+import tempfile
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from pathlib import Path
@@ -17,8 +19,8 @@ from torch import Tensor
 from tvm import te
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
-from tvm.s_tir.meta_schedule.builder.local_builder import default_build, default_export
-from tvm.s_tir.meta_schedule.runner.local_runner import default_alloc_argument
+from tvm.s_tir.meta_schedule.builder.local_builder import default_build
+from tvm.s_tir.meta_schedule.runner.local_runner import default_alloc_argument, default_run_evaluator
 from tvm.support import nvcc
 from tvm.support.popen_pool import PopenPoolExecutor, StatusKind
 
@@ -106,19 +108,34 @@ def _check_compiler(target: Any) -> None:
 
 
 def _search(function: Any, target: Any, folder: Path, trials: int, database: Any, lock: str | None) -> None:
+    cores = len(os.sched_getaffinity(0))  # TVM counts the machine's, whichever of them this process may use
     # A build has TVM's time limit. Builders leak memory, so each is replaced in time.
-    pool = PopenPoolExecutor(ms.utils.cpu_count(), 30.0, _load_instructions, maximum_process_uses=64)
+    pool = PopenPoolExecutor(cores, 30.0, _load_instructions, maximum_process_uses=64)
     try:
         parts = {"builder": _Builders(pool), "runner": _InTurn(lock), "database": database}
-        ms.tune_tir(function, target, str(folder), trials, **parts)
+        ms.tune_tir(function, target, str(folder), trials, num_tuning_cores=cores, **parts)
     finally:
         pool.shutdown()
 
 
 def _build(candidate: tuple[Any, Any]) -> str:
+    """TVM would leave the linking to the runner, which takes one candidate at a time."""
     module, target = candidate
     with target:
-        return str(default_export(default_build(module, target, None)))
+        built = default_build(module, target, None)
+    built.export_library(library := os.path.join(tempfile.mkdtemp(), "candidate.so"))  # TVM removes the folder
+    return library
+
+
+def _evaluate(module: Any, device: Any, *arguments: Any) -> Any:
+    """A fault on the device would fail every later candidate of this process, so it ends and another starts."""
+    try:
+        return default_run_evaluator(module, device, *arguments)
+    finally:
+        try:
+            device.sync()
+        except Exception:
+            os._exit(1)
 
 
 def _arguments(device: Any, specs: Sequence[Any], repeats: int) -> list[list[Any]]:
@@ -163,7 +180,7 @@ class _InTurn(ms.runner.PyRunner):
     """Times each round's candidates with the device to itself. The worker's time limit starts anew with each."""
 
     def __init__(self, lock: str | None) -> None:
-        self._lock, self._runner = lock, ms.runner.LocalRunner(f_alloc_argument=_arguments)
+        self._lock, self._runner = lock, ms.runner.LocalRunner(f_alloc_argument=_arguments, f_run_evaluator=_evaluate)
 
     def run(self, runner_inputs: list[Any]) -> list[Any]:
         with gpu_lock(self._lock, still_waiting):
