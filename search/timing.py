@@ -19,6 +19,7 @@ from space.workload import Shape
 METHOD = "median of CUDA graph replays over distinct inputs, the cache flushed before each"
 GRAPH_US = 1000  # long enough that the time to start a replay is lost in it
 _HEAVY = 100  # operations per byte
+_ALIKE = 1.5  # the ratio of times within which heavy work shares a load
 
 
 class Timer:
@@ -65,10 +66,30 @@ def alternate(
     `work` that is heavy in arithmetic runs unread for `sustained_s`, to bring the GPU to its power limit as it would be
     in use, and is then read for at least as long. At that limit the clock swings, so the rounds are levelled.
     """
-    if not (work and work.flops > _HEAVY * work.bytes):
+    if not (work and is_heavy(work)):
         return _rounds(timers, rounds, 0)
     _rounds(timers, 0, sustained_s)
-    return levelled(_rounds(timers, rounds, sustained_s))
+    readings = _rounds(timers, rounds, sustained_s)
+    return levelled(readings) if len(timers) > 1 else readings  # levelling would erase a lone timer's spread
+
+
+def alternate_alike(timers: Sequence[Timer], rounds: int, work: Work, sustained_s: float) -> list[list[float]]:
+    """As `alternate`, but heavy work takes turns only with timers of about its speed.
+
+    A much slower kernel draws less power. In shared turns it would run at the others' lower clock, and raise theirs.
+    """
+    if not is_heavy(work):
+        return alternate(timers, rounds)
+    first = {timer: timer.read(3) for timer in timers}
+    readings: dict[Timer, list[float]] = {}
+    while left := [timer for timer in timers if timer not in readings]:
+        alike = [timer for timer in left if first[timer] <= _ALIKE * min(first[each] for each in left)]
+        readings.update(zip(alike, alternate(alike, rounds, work, sustained_s), strict=True))
+    return [readings[timer] for timer in timers]
+
+
+def is_heavy(work: Work) -> bool:
+    return work.flops > _HEAVY * work.bytes
 
 
 def levelled(readings: Sequence[Sequence[float]]) -> list[list[float]]:
@@ -126,7 +147,7 @@ def ceiling_gbs() -> float:
 
 def ceiling_tflops(work: Work, shape: Shape) -> float | None:
     """None unless the work is heavy in arithmetic. Only a shape that can ask for TF32 computes in f32."""
-    if work.flops <= _HEAVY * work.bytes or not torch.cuda.is_available():
+    if not is_heavy(work) or not torch.cuda.is_available():
         return None
     return _product_tflops(shape.get("dtype") == "f32" and "tf32" in shape, bool(shape.get("tf32")))
 

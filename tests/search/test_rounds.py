@@ -8,6 +8,8 @@ import pytest
 from search import timing
 from space.protocol import Work
 
+LIGHT, HEAVY = Work(bytes=10, flops=10, memory=10), Work(bytes=10, flops=10_000, memory=10)
+
 
 def timers_under_a_swinging_clock(*times):
     """The clock changes from round to round, by far more than the contenders differ."""
@@ -16,13 +18,38 @@ def timers_under_a_swinging_clock(*times):
 
 
 def test_light_work_is_read_as_it_comes():
-    first, second = timing.alternate(timers_under_a_swinging_clock(10, 11), 3, Work(bytes=10, flops=10, memory=10))
+    first, second = timing.alternate(timers_under_a_swinging_clock(10, 11), 3, LIGHT)
     assert (first, second) == (pytest.approx([10, 13, 9]), pytest.approx([11, 14.3, 9.9]))
 
 
 def test_heavy_work_is_sustained_and_levelled():
-    began, heavy = time.monotonic(), Work(bytes=10, flops=10_000, memory=10)
-    first, second = timing.alternate(timers_under_a_swinging_clock(10, 11), 3, heavy, sustained_s=0.02)
+    began = time.monotonic()
+    first, second = timing.alternate(timers_under_a_swinging_clock(10, 11), 3, HEAVY, sustained_s=0.02)
     assert time.monotonic() - began >= 0.04
     assert len(first) == len(second) > 3
     assert (min(first), max(first), statistics.median(second)) == pytest.approx((10, 10, 11))
+
+
+def test_a_lone_timer_keeps_its_spread():
+    (readings,) = timing.alternate(timers_under_a_swinging_clock(10), 3, HEAVY, sustained_s=0)
+    assert readings == pytest.approx([10, 13, 9])
+
+
+class Logged:
+    def __init__(self, time_us, log):
+        self.time_us, self.log = time_us, log
+
+    def read(self, _):
+        self.log.append(self.time_us)
+        return self.time_us
+
+
+@pytest.mark.parametrize(
+    ("work", "turns"),
+    [(HEAVY, [10, 11, 11, 10, 25, 26, 26, 25, 400, 400]), (LIGHT, [25, 10, 400, 11, 26, 26, 11, 400, 10, 25])],
+)
+def test_heavy_work_takes_turns_only_with_work_of_its_speed(work, turns):
+    times, log = (25, 10, 400, 11, 26), []
+    readings = timing.alternate_alike([Logged(time_us, log) for time_us in times], 2, work, sustained_s=0)
+    assert readings == [pytest.approx([time_us] * 2) for time_us in times]
+    assert log[-len(turns) :] == turns
