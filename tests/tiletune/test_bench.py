@@ -46,6 +46,15 @@ def test_losses_and_ties_are_named():
     assert table.notes[1] == "Not measured: other, because it is not here."
 
 
+def test_each_set_of_versions_is_named_once_with_its_dates():
+    setups = ("2030-01-02", "3.6"), ("2030-01-01", "3.6"), ("2030-01-02", "3.6"), ("2030-01-03", "3.7")
+    (table,) = tables([replace(made_up("a", 1, 2), date=date, triton=triton, torch="2") for date, triton in setups])
+    assert table.notes[0] == (
+        "Measured on 2030-01-01 and 2030-01-02 with torch 2 and Triton 3.6, "
+        "and on 2030-01-03 with torch 2 and Triton 3.7."
+    )
+
+
 def test_a_new_result_replaces_only_its_own(tmp_path):
     first, second = made_up("a", 1, 2), made_up("b", 1, 2)
     keep(tmp_path / "r.json", [first, second])

@@ -95,7 +95,10 @@ def _notes(group: Sequence[Result]) -> list[str]:
         for each in result.contenders:
             if each.not_measured:
                 missing[each.name, each.not_measured].append(result.workload)
-    setups = dict.fromkeys(f"{each.date} with torch {each.torch} and Triton {each.triton}" for each in group)
+    dates: dict[str, set[str]] = defaultdict(set)
+    for result in group:
+        dates[f"torch {result.torch} and Triton {result.triton}"].add(result.date)
+    setups = [f"{' and '.join(sorted(days))} with {versions}" for versions, days in dates.items()]
     recorded = {each.name: each.recorded for result in group for each in result.contenders if each.recorded}
     notes = [f"Measured on {', and on '.join(setups)}."]
     notes += [f"{name} was timed in another run: {what}." for name, what in recorded.items()]
