@@ -97,7 +97,7 @@ def _notes(group: Sequence[Result]) -> list[str]:
                 missing[each.name, each.not_measured].append(result.workload)
     dates: dict[str, set[str]] = defaultdict(set)
     for result in group:
-        dates[f"torch {result.torch} and Triton {result.triton}"].add(result.date)
+        dates[f"torch {result.torch} and Triton {result.triton}"].add(str(result.date))
     setups = [f"{' and '.join(sorted(days))} with {versions}" for versions, days in dates.items()]
     recorded = {each.name: each.recorded for result in group for each in result.contenders if each.recorded}
     notes = [f"Measured on {', and on '.join(setups)}."]
