@@ -20,6 +20,7 @@ METHOD = "median of CUDA graph replays over distinct inputs, the cache flushed b
 GRAPH_US = 1000  # long enough that the time to start a replay is lost in it
 _HEAVY = 100  # operations per byte
 _ALIKE = 1.5  # the ratio of times within which heavy work shares a load
+_SUSTAINED_S = 0.5
 
 
 class Timer:
@@ -59,7 +60,7 @@ class Timer:
 
 
 def alternate(
-    timers: Sequence[Timer], rounds: int, work: Work | None = None, sustained_s: float = 0.5
+    timers: Sequence[Timer], rounds: int, work: Work | None = None, sustained_s: float = _SUSTAINED_S
 ) -> list[list[float]]:
     """Each timer's readings, taken in turns so that a drifting clock favours none.
 
@@ -73,7 +74,9 @@ def alternate(
     return levelled(readings) if len(timers) > 1 else readings  # levelling would erase a lone timer's spread
 
 
-def alternate_alike(timers: Sequence[Timer], rounds: int, work: Work, sustained_s: float) -> list[list[float]]:
+def alternate_alike(
+    timers: Sequence[Timer], rounds: int, work: Work, sustained_s: float = _SUSTAINED_S
+) -> list[list[float]]:
     """As `alternate`, but heavy work takes turns only with timers of about its speed.
 
     A much slower kernel draws less power. In shared turns it would run at the others' lower clock, and raise theirs.

@@ -6,7 +6,10 @@ from types import SimpleNamespace
 import pytest
 
 from search import timing
-from space.protocol import Work
+from search.bench import Bench
+from space.device import INTERPRETER
+from space.protocol import Work, parse_workload
+from space.registry import find_operator
 
 LIGHT, HEAVY = Work(bytes=10, flops=10, memory=10), Work(bytes=10, flops=10_000, memory=10)
 
@@ -53,3 +56,17 @@ def test_heavy_work_takes_turns_only_with_work_of_its_speed(work, turns):
     readings = timing.alternate_alike([Logged(time_us, log) for time_us in times], 2, work, sustained_s=0)
     assert readings == [pytest.approx([time_us] * 2) for time_us in times]
     assert log[-len(turns) :] == turns
+
+
+def test_a_far_slower_finalist_stays_out_of_the_others_turns(monkeypatch):
+    op, log = find_operator("matmul"), []
+    workload = parse_workload(op, "m=16,n=16,k=16")
+    timers = iter([Logged(time_us, log) for time_us in (10, 400, 11)])
+    monkeypatch.setattr(timing, "Timer", lambda *_: next(timers))
+    monkeypatch.setattr(timing, "is_heavy", lambda _: True)
+    bench = Bench(op, workload, SimpleNamespace(device=INTERPRETER, ceiling_gbs=None))
+
+    final = bench.retime([op.default(workload, INTERPRETER)] * 2)
+    assert [each.time_us for each in final.timings] == [10, 400]
+    assert final.rival.time_us == 11
+    assert [time_us for time_us, _ in itertools.groupby(log)].count(400) == 2  # its first reading, then its own turns
