@@ -5,8 +5,8 @@
 speed     the main job from a cold Triton cache, beside triton.autotune over the same configs
 seeds     the picks of five seeds at 200 trials, retimed side by side
 transfer  new shapes at 25 trials with only other GPUs' history, against 500 trials with none
-left_out  matmul's rows at 50 trials, with that shape's runs left out on every GPU, against the shipped schedule.
-          It runs only when named, and needs `search.collect --op matmul` first
+left_out  matmul's rows at 50 trials and three seeds, with that shape's runs left out on every GPU, against the shipped
+          schedule. It runs only when named, and needs `search.collect --op matmul` first
 """
 
 import itertools
@@ -28,7 +28,8 @@ from search.gpu import Gpu, GpuRunner
 from search.guided import GuidedSampler
 from search.loop import Search
 from search.prior import Prior
-from search.session import nearest_winners
+from search.session import first_trials
+from search.tuning import finalists
 from space.knobs import Config, config_key, show
 from space.protocol import parse_workload
 from space.registry import find_operator
@@ -106,10 +107,11 @@ def pick(
 ) -> Config:
     prior = Prior(find_operator(workload.op), workload, runner.setup.device, sources)
     search = Search(GuidedSampler(runner.space, seed, prior), runner)
-    for config in {config_key(config): config for config in first}.values():
+    guests = {config_key(config): config for config in first}
+    for config in guests.values():
         search.sampler.enqueue(config)
     search.advance(trials)
-    return runner.retime(search.fastest(10)).timings[0].config
+    return runner.retime(finalists(search, guests)).timings[0].config
 
 
 def side_by_side(runner: GpuRunner, picks: dict[str, Config]) -> None:
@@ -140,7 +142,7 @@ def transfer() -> None:
 
 
 def left_out(names: Sequence[str] = PRODUCTS) -> None:
-    """As `tune` does, it starts with the winners of the nearest other shapes."""
+    """As `tune` does, it starts with the winners of the nearest other shapes and the operator's guesses."""
     op, runs = find_operator("matmul"), read_runs(find_logs([SHIPPED / "runs/matmul"]))
     with Gpu() as gpu:
         known = [each for each in read_schedules(shipped_schedules(op.name)) if each.device.same_model(gpu.device())]
@@ -149,8 +151,9 @@ def left_out(names: Sequence[str] = PRODUCTS) -> None:
             sources = fit_sources(op, [run for run in runs if run.workload != workload])
             shipped = next(each.config or {} for each in known if each.shape == workload.shape)
             print(f"{name} on the {gpu.setup.device.name}")
-            first = nearest_winners(op, workload, runner, [each for each in known if each.shape != workload.shape])
-            side_by_side(runner, {"50 trials": pick(runner, workload, 50, sources, first=first), "shipped": shipped})
+            first = first_trials(op, workload, runner, [each for each in known if each.shape != workload.shape])
+            picks = {f"seed {seed}": pick(runner, workload, 50, sources, seed, first) for seed in range(3)}
+            side_by_side(runner, picks | {"shipped": shipped})
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ from space.files import write_atomically
 from space.knobs import Config, ConfigKey, config_key, show
 from space.lending import Lenders, fitted, loss_of
 from space.plan import map_tensors
-from space.protocol import Operator, parse_workload
+from space.protocol import Operator, parse_workload, promising
 from space.ranker import Ranker, ranker_path
 from space.registry import find_operator
 from space.schedule import Schedule, read_schedules, write_schedules
@@ -94,8 +94,7 @@ class Collector:
         return list(map(_with_whole_cost, self.verdicts.values())), ranker
 
     def _search(self, name: str, sources: Callable[[], Sequence[Source]]) -> None:
-        """It starts with what the operator lists as `promising`, which a sample of a large space would miss."""
-        listed = getattr(self.op, "promising", lambda *_: ())(parse_workload(self.op, name), self.gpu.setup.device)
+        listed = promising(self.op, parse_workload(self.op, name), self.gpu.setup.device)
         self._run(name, "guided", "guided", self._trials.guided * self.scale, sources=sources, first=listed)
 
     def _searched(self) -> list[Run]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -25,7 +26,7 @@ from search.tuning import Outcome, Tuning
 from space.errors import InputError, TiletuneError
 from space.jobs import Job
 from space.knobs import Config
-from space.protocol import Operator
+from space.protocol import Operator, promising
 from space.schedule import Schedule, update_schedules
 from space.store import known_schedules, user_schedules
 from space.workload import Workload, distance
@@ -116,7 +117,7 @@ class Session:
         sources: list[Source] = []
         guests: list[Config] = []
         if options.learns and live:
-            sources, guests = self._sources(op), nearest_winners(op, workload, runner, self._known(op.name))
+            sources, guests = self._sources(op), first_trials(op, workload, runner, self._known(op.name))
         elif options.learns:
             sources = self._recordings.sources(op, workload)
         if live and options.strategy == "guided" and not sources:
@@ -133,6 +134,12 @@ class Session:
         if options.resume and live:
             run, log = self._earlier.find(op, run)
         return Tuning(op, run, sampler, runner, user_runs(), guests, self._on_trial, log)
+
+
+def first_trials(op: Operator, workload: Workload, runner: Runner, known: Sequence[Schedule]) -> list[Config]:
+    """Other shapes' winners alone can lead to a lesser peak, so the operator's own best guesses follow them."""
+    guesses = (config for config in promising(op, workload, runner.setup.device) if config in runner.space)
+    return [*nearest_winners(op, workload, runner, known), *itertools.islice(guesses, _GUESTS)]
 
 
 def nearest_winners(op: Operator, workload: Workload, runner: Runner, known: Sequence[Schedule]) -> list[Config]:

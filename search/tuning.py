@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from search.loop import Search
 from search.runner import Runner
 from search.samplers import SpaceSampler
 from space.errors import TiletuneError
-from space.knobs import Config, config_key
+from space.knobs import Config, ConfigKey, config_key
 from space.protocol import Operator
 from space.schedule import Schedule
 from space.workload import Workload
@@ -86,12 +86,10 @@ class Tuning:
         self.search.advance(trials, deadline, stop_early)
         self._seconds += time.monotonic() - start
 
-    def conclude(self, finalists: int = _FINALISTS) -> Outcome:
+    def conclude(self, fastest: int = _FINALISTS) -> Outcome:
         """Retime the finalists and the rival in turns, and write the verdict."""
         start, search, setup = time.monotonic(), self.search, self.search.runner.setup
-        ranked = search.fastest(len(search.trials))
-        chosen = [t for at, t in enumerate(ranked) if at < finalists or config_key(t.config) in self._guests]
-        final = search.runner.retime(chosen)
+        final = search.runner.retime(finalists(search, self._guests, fastest))
         for trial in final.failures:
             self._keep(trial)
         failed = [trial for trial in (*search.trials, *final.failures) if trial.status != "ok"]
@@ -145,6 +143,11 @@ class Tuning:
         if any(words in (trial.error or "") for words in _DISK_FULL):
             raise TiletuneError(f"a trial could not write its files: {trial.error}. Free some space.")
         self._log.add(trial)
+
+
+def finalists(search: Search, guests: Container[ConfigKey], fastest: int = _FINALISTS) -> list[Trial]:
+    ranked = search.fastest(len(search.trials))
+    return [trial for at, trial in enumerate(ranked) if at < fastest or config_key(trial.config) in guests]
 
 
 def all_failed(failed: Sequence[Trial]) -> str:

@@ -72,6 +72,11 @@ class Operator(Protocol):
         """Others' kernels for the same work. "torch" is the one that the dispatcher can fall back to."""
 
 
+def promising(op: Operator, workload: Workload, device: Device) -> Iterator[Config]:
+    """The configs that an operator with a method of this name would try first, which a large space's sample misses."""
+    return iter(getattr(op, "promising", lambda *_: ())(workload, device))
+
+
 @dataclass(frozen=True)
 class Entry:
     """A function that runs an operator."""

@@ -15,6 +15,7 @@ from search.session import Options, Session
 from space.errors import InputError
 from space.jobs import Job
 from space.protocol import make_workload
+from space.registry import find_operator
 from space.schedule import read_schedules
 from tests.search.faulty import FAULTS, FAULTY
 from tests.support import BAG, ON_GPU, ROOT
@@ -68,6 +69,14 @@ def test_workloads_take_turns_and_the_next_search_learns_from_them(gpu):
     ]
     (second,) = session(gpu, {"n": 256}).outcomes()
     assert list(second.learned_from) == [gpu.setup.device.name]
+
+
+def test_a_search_starts_with_the_operators_valid_guesses(gpu, home, monkeypatch):
+    guesses = [{"fault": "none", "BLOCK": block} for block in (7, 64, 32)]
+    monkeypatch.setattr(find_operator(FAULTY.address), "promising", lambda *_: guesses, raising=False)
+    list(session(gpu, {"faults": True}, trials=2).outcomes())
+    (run,) = read_runs(find_logs([home]))
+    assert sorted(trial.config["BLOCK"] for trial in run.trials) == [32, 64]
 
 
 def test_a_spent_time_budget_still_gives_a_result(gpu):
