@@ -61,7 +61,7 @@ class Bench:
         for rival in rivals.values():
             rival(self._inputs[0])  # what it sets up on a first call cannot be captured
         timers = list(map(self._timer, functions))
-        readings = timing.alternate_alike(timers, _ROUNDS if self._gpu else 2, self._work)
+        readings = timing.alternate(timers, _ROUNDS if self._gpu else 2, self._work)
         times = [round(statistics.median(each), 3) for each in readings]
         order = sorted(range(len(configs)), key=times.__getitem__)
         low, _, high = statistics.quantiles(readings[order[0]], n=4)

@@ -64,31 +64,24 @@ def alternate(
 ) -> list[list[float]]:
     """Each timer's readings, taken in turns so that a drifting clock favours none.
 
-    `work` that is heavy in arithmetic runs unread for `sustained_s`, to bring the GPU to its power limit as it would be
-    in use, and is then read for at least as long. At that limit the clock swings, so the rounds are levelled.
+    `work` that is heavy in arithmetic takes turns only with timers of about its speed. A much slower kernel draws less
+    power: in shared turns it would run at the others' lower clock, and raise theirs.
     """
     if not (work and is_heavy(work)):
         return _rounds(timers, rounds, 0)
-    _rounds(timers, 0, sustained_s)
-    readings = _rounds(timers, rounds, sustained_s)
-    return levelled(readings) if len(timers) > 1 else readings  # levelling would erase a lone timer's spread
-
-
-def alternate_alike(
-    timers: Sequence[Timer], rounds: int, work: Work, sustained_s: float = _SUSTAINED_S
-) -> list[list[float]]:
-    """As `alternate`, but heavy work takes turns only with timers of about its speed.
-
-    A much slower kernel draws less power. In shared turns it would run at the others' lower clock, and raise theirs.
-    """
-    if not is_heavy(work):
-        return alternate(timers, rounds)
     first = {timer: timer.read(3) for timer in timers}
     readings: dict[Timer, list[float]] = {}
     while left := [timer for timer in timers if timer not in readings]:
         alike = [timer for timer in left if first[timer] <= _ALIKE * min(first[each] for each in left)]
-        readings.update(zip(alike, alternate(alike, rounds, work, sustained_s), strict=True))
+        readings.update(zip(alike, _at_power_limit(alike, rounds, sustained_s), strict=True))
     return [readings[timer] for timer in timers]
+
+
+def _at_power_limit(timers: Sequence[Timer], rounds: int, sustained_s: float) -> list[list[float]]:
+    """The timers run unread for `sustained_s`, and are then read for at least as long under a swinging clock."""
+    _rounds(timers, 0, sustained_s)
+    readings = _rounds(timers, rounds, sustained_s)
+    return levelled(readings) if len(timers) > 1 else readings  # levelling would erase a lone timer's spread
 
 
 def is_heavy(work: Work) -> bool:

@@ -2,6 +2,7 @@ import itertools
 import statistics
 import time
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -17,7 +18,7 @@ LIGHT, HEAVY = Work(bytes=10, flops=10, memory=10), Work(bytes=10, flops=10_000,
 def timers_under_a_swinging_clock(*times):
     """The clock changes from round to round, by far more than the contenders differ."""
     clocks = (clock for clock in itertools.cycle((1.0, 1.3, 0.9)) for _ in times)
-    return [SimpleNamespace(read=lambda _, time_us=time_us: time_us * next(clocks)) for time_us in times]
+    return [Mock(read=lambda _, time_us=time_us: time_us * next(clocks)) for time_us in times]
 
 
 def test_light_work_is_read_as_it_comes():
@@ -35,7 +36,7 @@ def test_heavy_work_is_sustained_and_levelled():
 
 def test_a_lone_timer_keeps_its_spread():
     (readings,) = timing.alternate(timers_under_a_swinging_clock(10), 3, HEAVY, sustained_s=0)
-    assert readings == pytest.approx([10, 13, 9])
+    assert sorted(readings) == pytest.approx([9, 10, 13])
 
 
 class Logged:
@@ -53,7 +54,7 @@ class Logged:
 )
 def test_heavy_work_takes_turns_only_with_work_of_its_speed(work, turns):
     times, log = (25, 10, 400, 11, 26), []
-    readings = timing.alternate_alike([Logged(time_us, log) for time_us in times], 2, work, sustained_s=0)
+    readings = timing.alternate([Logged(time_us, log) for time_us in times], 2, work, sustained_s=0)
     assert readings == [pytest.approx([time_us] * 2) for time_us in times]
     assert log[-len(turns) :] == turns
 

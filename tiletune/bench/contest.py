@@ -74,7 +74,7 @@ class Contest:
                 timers[name] = timing.Timer(run, calls, self._gpu)
         found = {name: Contender(name, True, not_measured=why) for name, why in self._absent.items()}
         work = self._op.work(self._workload)
-        rounds = timing.alternate_alike(list(timers.values()), _ROUNDS if self._gpu else 2, work, _SUSTAINED_S)
+        rounds = timing.alternate(list(timers.values()), _ROUNDS if self._gpu else 2, work, _SUSTAINED_S)
         for name, readings in zip(timers, rounds, strict=True):
             (low, middle, high), rival = statistics.quantiles(readings, n=4), self._entrants[name].config is None
             found[name] = Contender(name, rival, round(middle, 3), round((high - low) / middle, 4), **facts[name])
