@@ -16,6 +16,7 @@ import tiletune
 from search import timing
 from search.bench import distinct_inputs
 from search.gpu import Gpu
+from search.runner import is_heavy
 from space.gpulock import gpu_lock
 from space.protocol import Work, parse_workload
 from space.registry import find_operator
@@ -42,7 +43,7 @@ def main() -> None:
         setup = gpu.setup
     known = [each for each in read_schedules(shipped_schedules(op.name)) if each.device.same_model(setup.device)]
     for name in PRODUCTS:
-        if not timing.is_heavy(work := op.work(workload := parse_workload(op, name))):
+        if not is_heavy(work := op.work(workload := parse_workload(op, name))):
             continue
         print(f"{name} on the {setup.device.name}")
         config = next(each.config or {} for each in known if each.shape == workload.shape)

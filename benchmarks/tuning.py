@@ -29,17 +29,18 @@ from search.guided import GuidedSampler
 from search.loop import Search
 from search.prior import Prior
 from search.session import first_trials
-from search.tuning import finalists
+from search.tuning import finalist_count, finalists
 from space.knobs import Config, config_key, show
 from space.protocol import parse_workload
 from space.registry import find_operator
 from space.schedule import read_schedules
 from space.store import shipped_schedules
 from space.workload import Workload
+from tiletune.kernels.matmul import Matmul
 
 OP = find_operator("embedding_bag")
 NEW_SHAPES = ("bags=3000,length=48,dtype=f16", "bags=1500,length=120,lengths=ragged")
-PRODUCTS = ("default", "small", "up-2048", "down-512", "up-64", "out-256", "qkv-128", "narrow")
+PRODUCTS = Matmul.headline
 
 
 def main_job(folder: str) -> dict[str, Any]:
@@ -105,13 +106,14 @@ def pick(
     seed: int = 0,
     first: Sequence[Config] = (),
 ) -> Config:
-    prior = Prior(find_operator(workload.op), workload, runner.setup.device, sources)
+    op = find_operator(workload.op)
+    prior = Prior(op, workload, runner.setup.device, sources)
     search = Search(GuidedSampler(runner.space, seed, prior), runner)
     guests = {config_key(config): config for config in first}
     for config in guests.values():
         search.sampler.enqueue(config)
     search.advance(trials)
-    return runner.retime(finalists(search, guests)).timings[0].config
+    return runner.retime(finalists(search, guests, finalist_count(op.work(workload)))).timings[0].config
 
 
 def side_by_side(runner: GpuRunner, picks: dict[str, Config]) -> None:

@@ -42,6 +42,7 @@ from space.terminal import run
 from space.workload import Workload, distance, visible
 
 _RETIMED, _NEIGHBOURS = 20, 7
+_DEEP_TRIALS, _DEEP_RETIMED = 250, 30
 
 
 class _Trials(NamedTuple):
@@ -72,6 +73,10 @@ class Collector:
         for name in self._leaders:  # a neighbour's winner may be better than what the search found
             by_rule = self.op.default(parse_workload(self.op, name), self.gpu.setup.device)
             self._run(name, "exchange", guests=[*self._winners_near(name, _NEIGHBOURS), by_rule])
+        sources = cache(lambda: fit_sources(self.op, self._searched()))  # with the guided runs by now
+        for name in getattr(self.op, "headline", ()):  # short searches are judged against these schedules
+            winners = self._winners_near(name, 0)
+            self._run(name, "deep", "guided", _DEEP_TRIALS * self.scale, _DEEP_RETIMED, sources, first=winners)
         groups = make_groups(self.op, self._searched())
         with ThreadPoolExecutor() as pool:
             left_out = list(pool.map(partial(self._borrow_without, groups), self._leaders))

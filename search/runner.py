@@ -11,7 +11,15 @@ from space.configs import Space
 from space.device import Device
 from space.jobs import Job
 from space.knobs import Config
+from space.protocol import Work
 from space.schedule import Rival, Timing
+
+_HEAVY = 100  # operations per byte
+
+
+def is_heavy(work: Work) -> bool:
+    """Such work is limited by power, so its finalists are timed under a sustained load."""
+    return work.flops > _HEAVY * work.bytes
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 
+from search.runner import is_heavy
 from space.device import query_device
 from space.protocol import Work
 from space.workload import Shape
 
 METHOD = "median of CUDA graph replays over distinct inputs, the cache flushed before each"
 GRAPH_US = 1000  # long enough that the time to start a replay is lost in it
-_HEAVY = 100  # operations per byte
 _ALIKE = 1.5  # the ratio of times within which heavy work shares a load
 _SUSTAINED_S = 0.5
 
@@ -82,10 +82,6 @@ def _at_power_limit(timers: Sequence[Timer], rounds: int, sustained_s: float) ->
     _rounds(timers, 0, sustained_s)
     readings = _rounds(timers, rounds, sustained_s)
     return levelled(readings) if len(timers) > 1 else readings  # levelling would erase a lone timer's spread
-
-
-def is_heavy(work: Work) -> bool:
-    return work.flops > _HEAVY * work.bytes
 
 
 def levelled(readings: Sequence[Sequence[float]]) -> list[list[float]]:

@@ -12,15 +12,15 @@ from typing import Any
 from costmodel.runlog import Run, RunWriter, Trial, now
 from search.guided import GuidedSampler
 from search.loop import Search
-from search.runner import Runner
+from search.runner import Runner, is_heavy
 from search.samplers import SpaceSampler
 from space.errors import TiletuneError
 from space.knobs import Config, ConfigKey, config_key
-from space.protocol import Operator
+from space.protocol import Operator, Work
 from space.schedule import Schedule
 from space.workload import Workload
 
-_FINALISTS = 10
+_FINALISTS, _HEAVY_FINALISTS = 10, 20
 _DISK_FULL = ("No space left on device", "Disk quota exceeded")
 
 
@@ -86,17 +86,17 @@ class Tuning:
         self.search.advance(trials, deadline, stop_early)
         self._seconds += time.monotonic() - start
 
-    def conclude(self, fastest: int = _FINALISTS) -> Outcome:
+    def conclude(self, fastest: int | None = None) -> Outcome:
         """Retime the finalists and the rival in turns, and write the verdict."""
         start, search, setup = time.monotonic(), self.search, self.search.runner.setup
-        final = search.runner.retime(finalists(search, self._guests, fastest))
+        work = self.op.work(self.workload)
+        final = search.runner.retime(finalists(search, self._guests, fastest or finalist_count(work)))
         for trial in final.failures:
             self._keep(trial)
         failed = [trial for trial in (*search.trials, *final.failures) if trial.status != "ok"]
         if not final.timings:
             raise TiletuneError(f"{self.workload}: {all_failed(failed)} No schedule was written.")
         best, *others = final.timings
-        work = self.op.work(self.workload)
         limits = (work.bytes / 1e3, setup.ceiling_gbs), (work.flops / 1e6, final.ceiling_tflops)
         shares = [round(amount / best.time_us / ceiling, 3) for amount, ceiling in limits if ceiling]
         schedule = Schedule(
@@ -145,7 +145,12 @@ class Tuning:
         self._log.add(trial)
 
 
-def finalists(search: Search, guests: Container[ConfigKey], fastest: int = _FINALISTS) -> list[Trial]:
+def finalist_count(work: Work) -> int:
+    """Trials are timed in a burst, and can rank differently at the power limit."""
+    return _HEAVY_FINALISTS if is_heavy(work) else _FINALISTS
+
+
+def finalists(search: Search, guests: Container[ConfigKey], fastest: int) -> list[Trial]:
     ranked = search.fastest(len(search.trials))
     return [trial for at, trial in enumerate(ranked) if at < fastest or config_key(trial.config) in guests]
 

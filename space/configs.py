@@ -17,6 +17,7 @@ from space.knobs import Config, ConfigKey, Knob, Ordered, Value, config_key, sho
 _LISTABLE = 2_000  # up to this many combinations, listing them is cheaper than drawing and rejecting
 _DRAWS_PER_SAMPLE = 200
 _REPAIR_STEPS = 2_000
+_TRADE_STEPS = 8
 
 
 @dataclass(frozen=True)
@@ -95,8 +96,11 @@ class Space:
             yield from rest
 
     def neighbours(self, config: Config) -> list[Config]:
-        """The valid configs that are one step of one knob away."""
-        return [other for other in self._steps(config, ()) if self._allows(other)]
+        """The valid configs that are one step of one knob away, with another knob giving way where it must."""
+        found: list[Config] = []
+        for step in self._steps(config, ()):
+            found += [step] if self._allows(step) else self._trades(config, step)
+        return list({config_key(other): other for other in found}.values())
 
     def closest(self, config: Config, keep: Config | None = None) -> Config | None:
         """The valid config that is fewest steps from `config` and has the values in `keep`."""
@@ -138,6 +142,19 @@ class Space:
                 for value in knob.neighbours(config[knob.name]):
                     stepped = {**config, knob.name: value}
                     yield self.complete(stepped) if knob.name in self._switches else stepped
+
+    def _trades(self, config: Config, step: Config) -> Iterator[Config]:
+        """For each other ordered knob, the least move that makes a refused step valid.
+
+        The best configs often lie along a constraint, where single steps lead only to worse or invalid ones.
+        """
+        for knob in self.knobs:
+            name = knob.name
+            if isinstance(knob, Ordered) and name in step and step[name] == config.get(name):
+                at = knob.values.index(step[name])
+                places = (at + sign * far for far in range(1, _TRADE_STEPS + 1) for sign in (-1, 1))
+                moves = ({**step, name: knob.values[to]} for to in places if 0 <= to < len(knob.values))
+                yield from itertools.islice(filter(self._allows, map(self.complete, moves)), 1)
 
     @cached_property
     def _switches(self) -> frozenset[str]:
@@ -199,6 +216,10 @@ class ListedSpace(Space):
 
     def _allows(self, config: Config) -> bool:
         return config_key(config) in self._configs
+
+    def _trades(self, config: Config, step: Config) -> Iterator[Config]:
+        """A gap in a list marks no constraint."""
+        return iter(())
 
     def _place(self, config: Config) -> list[int]:
         return [knob.values.index(config[knob.name]) if knob.name in config else -1 for knob in self.knobs]

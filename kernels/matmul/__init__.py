@@ -17,6 +17,7 @@ class Matmul(Packaged):
     workloads = shapes.WORKLOADS
     hashed = *Packaged.hashed, "teams.py"
     collected = 600, 40, 40, 70
+    headline = "default", "small", "up-2048", "down-512", "up-64", "out-256", "qkv-128", "narrow"
 
     space = staticmethod(knobs.space)
     default = staticmethod(knobs.default)

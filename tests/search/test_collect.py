@@ -31,3 +31,12 @@ def test_the_guided_stage_starts_with_what_the_operator_finds_promising(tmp_path
             Collector(FAULTY, gpu, tmp_path / str(at), scale=0.001)._search(next(iter(FAULTY.workloads)), tuple)
             (run,) = read_runs(find_logs([tmp_path / str(at)]))
             assert [trial.config for trial in run.trials] == [config]
+
+
+def test_a_headline_workload_is_searched_again_from_its_winner(tmp_path, monkeypatch):
+    monkeypatch.setattr(FAULTY, "name", FAULTY.address)
+    monkeypatch.setattr(FAULTY, "headline", [name := next(iter(FAULTY.workloads))], raising=False)
+    with Gpu(interpret=not ON_GPU) as gpu:
+        Collector(FAULTY, gpu, tmp_path, scale=0.001).collect([])
+    exchange, deep = (read_runs(tmp_path.rglob(f"{stem}.jsonl.gz")) for stem in (f"{name}.exchange", "*.deep"))
+    assert [(run.strategy, run.trials[0].config) for run in deep] == [("guided", exchange[0].verdict.config)]

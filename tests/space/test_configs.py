@@ -37,12 +37,22 @@ def test_a_violation_names_its_rule(config, reason):
     assert reason in SPACE.violation(config)
 
 
-def test_neighbours_are_one_valid_step_away():
+def test_neighbours_are_one_step_away_and_trade_where_that_is_refused():
     assert SPACE.neighbours({"variant": "split", "SPLITS": 4, "BLOCK": 64}) == [
         {"variant": "plain", "BLOCK": 64},
         {"variant": "split", "SPLITS": 2, "BLOCK": 64},
+        {"variant": "split", "SPLITS": 8, "BLOCK": 32},
         {"variant": "split", "SPLITS": 4, "BLOCK": 32},
+        {"variant": "split", "SPLITS": 2, "BLOCK": 128},
     ]
+
+
+def test_a_trade_moves_the_other_knob_no_further_than_it_must():
+    knobs = Ordered("DEPTH", (64, 128, 4096)), Ordered("stages", tuple(range(2, 9)))
+    space = Space(knobs, [Constraint("", lambda c: c["DEPTH"] * c["stages"] <= 512)])
+    assert space.neighbours({"DEPTH": 64, "stages": 8}) == [{"DEPTH": 128, "stages": 4}, {"DEPTH": 64, "stages": 7}]
+    assert all(near["DEPTH"] < 4096 for near in space.neighbours({"DEPTH": 128, "stages": 4}))
+    assert ListedSpace(space).neighbours({"DEPTH": 64, "stages": 8}) == [{"DEPTH": 64, "stages": 7}]
 
 
 def test_closest_keeps_what_it_is_told_to():
