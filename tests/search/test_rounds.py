@@ -11,6 +11,7 @@ from search.bench import Bench
 from space.device import INTERPRETER
 from space.protocol import Work, parse_workload
 from space.registry import find_operator
+from tests.support import command_json
 
 LIGHT, HEAVY = Work(bytes=10, flops=10, memory=10), Work(bytes=10, flops=10_000, memory=10)
 
@@ -71,3 +72,9 @@ def test_a_far_slower_finalist_stays_out_of_the_others_turns(monkeypatch):
     assert [each.time_us for each in final.timings] == [10, 400]
     assert final.rival.time_us == 11
     assert [time_us for time_us, _ in itertools.groupby(log)].count(400) == 2  # its first reading, then its own turns
+
+
+@pytest.mark.parametrize(("op_name", "finalists"), [("embedding_bag", 10), ("matmul", 20)])
+def test_heavy_work_has_twice_the_finalists(op_name, finalists):
+    (result,) = command_json("tune", "--op", op_name, "--trials", 40, "--replay", "H100", "--no-transfer")["results"]
+    assert len([result["config"], result["runner_up"], *result["others"]]) == finalists
