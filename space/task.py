@@ -110,8 +110,16 @@ class Tunable:
         return [self.default(workload, device)]
 
     def left_to_torch(self, workload: Workload) -> str | None:
-        """Why PyTorch should run this workload unless it has been tuned, if it should."""
+        """Why PyTorch should run this workload unless it or a close one has been tuned, if it should."""
         return None
+
+    def worth_tuning(self, workload: Workload) -> bool:
+        """False if a search would seldom beat PyTorch."""
+        return not self.left_to_torch(workload)
+
+    def unfused_bytes(self, workload: Workload) -> int:
+        """What PyTorch's eager steps read and write, and Inductor's fused ones do not."""
+        return 0
 
     def how_to_tune(self, shape: Shape) -> str:
         return f"To tune it, run `tiletune tune --op {self.address} --shape {self.label(shape)}` on that GPU."

@@ -273,6 +273,14 @@ class FusedLinear(Operator):
         slow = m > 1 and item == 4 and work(workload).flops >= 2**24
         return "f32 products of several rows use no tensor cores, so they run only once tuned" if slow else None
 
+    def worth_tuning(self, workload: Workload) -> bool:
+        return workload.shape["dtype"] != "f32" or not self.left_to_torch(workload)
+
+    def unfused_bytes(self, workload: Workload) -> int:
+        """A gate's activation is written, and read again for the multiplication."""
+        m, n, _, item = sizes(workload)
+        return m * n * item if workload.shape["gated"] and workload.shape["activation"] != "none" else 0
+
     def describe(self, workload: Workload) -> FusedCall:
         (m, n, k, _), shape, count = sizes(workload), workload.shape, workload.size("weights")
         dtype, norm, gated = TORCH_DTYPES[str(shape["dtype"])], str(shape["norm"]), bool(shape["gated"])

@@ -23,6 +23,8 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 # Changes a graph of ATen operations in place, told whether it is for inference. Gives Inductor's settings that suit it.
 Rewrite = Callable[[fx.GraphModule, bool], Mapping[str, Any]]
 
+CALL_OPTIONS = "tiletune_call_options"  # a key of a node's `meta`
+
 real_tensors = unset_fake_temporarily  # within this block, tensors have contents
 sort_graph = stable_topological_sort
 
@@ -43,7 +45,7 @@ def compile_with(
     """As torch.compile's own backend, with `rewrite` between tracing and compiling.
 
     Each call of a custom operator in `direct` skips PyTorch's dispatcher. It calls its own instance of the class there,
-    which is made from the name there and from whether the call's sizes are static.
+    which is made from the name there, from whether the call's sizes are static, and from its node's `CALL_OPTIONS`.
     """
     settings = torch._TorchCompileInductorWrapper(mode, options and dict(options), None).config
     # While tracing, this setting turns a one-row product into a sum, which no rewrite would recognise.
@@ -71,7 +73,8 @@ def _write_call(kind: type, name: str, node: ir.FallbackKernel, write: Callable[
     static = not free_symbols([(*each.get_size(), *each.get_stride()) for each in node.inputs])  # type: ignore[union-attr]
     made = f"{name}_{node.get_name()}"
     module.header.writeline(f"from {kind.__module__} import {kind.__name__}")
-    module.header.writeline(f"{made} = {kind.__name__}({name!r}, static={static})")
+    options = {"static": static, **node.fx_node.meta.get(CALL_OPTIONS, {})}
+    module.header.writeline(f"{made} = {kind.__name__}({name!r}, **{options!r})")
     write(f"{node.get_name()} = {made}({', '.join(node.codegen_args())})")
 
 

@@ -11,10 +11,22 @@ from space.device import Device
 from space.knobs import Config, ConfigKey, config_key
 from space.schedule import SOURCES, Schedule
 from space.task import Tunable
-from space.workload import Shape
+from space.workload import Shape, Workload
 
 CLOSE = 0.5  # a distance: 40% more bags, or another size of table
 _OFFERS, _SIMILAR_CASES = 3, 7
+_FLOPS_PER_BYTE = 200  # where arithmetic takes as long as memory
+
+
+def kind_of(op: Tunable, shape: Shape) -> tuple:
+    """Equal for shapes that differ only in sizes and traits."""
+    return op.name, *(shape.get(each.name, each.default) for each in op.fields if not (each.is_size or each.trait))
+
+
+def time_scale(op: Tunable, measured: Workload, other: Workload) -> float:
+    """Roughly, the time of the `other` workload over that of the `measured` one."""
+    there, here = op.work(measured), op.work(other)
+    return (here.bytes + here.flops / _FLOPS_PER_BYTE) / (there.bytes + there.flops / _FLOPS_PER_BYTE)
 
 
 def times(schedule: Schedule) -> dict[ConfigKey, float]:

@@ -13,6 +13,7 @@ from space.schedule import Rival, Schedule, Timing
 from space.select.database import Database, Entry
 from space.select.decision import Decision
 from space.select.environment import installed
+from space.select.lead import Lead
 from space.select.nearest import expected_loss
 from space.workload import Shape
 
@@ -70,6 +71,10 @@ class Reasons:
             decision = decision.noting("note", f"Changed to fit: {show(changed)}.")
         decision = replace(decision, config=dict(config), kernel_hash=self.op.kernel_hash(config))
         return self._with_loss(decision, schedule.device, apart)
+
+    def lead_decision(self, lead: Lead) -> Decision:
+        decision = self.borrowed_decision(lead.schedule, lead.schedule.config or {}, lead.apart)
+        return decision.noting("lead", f"The schedule is {lead}.")
 
     def predicted_decisions(self, predictor: Predictor, prediction: Prediction) -> Iterator[Decision]:
         model = f"a model of {len(predictor.shapes)} workloads on {self._named(predictor.device)}"

@@ -19,6 +19,7 @@ from space.knobs import Config, show
 from space.select.database import Database, Entry
 from space.select.decision import Decision
 from space.select.environment import current_mode
+from space.select.lead import leads
 from space.select.nearest import CLOSE, serving
 from space.select.overrides import Override
 from space.select.reasons import Reasons
@@ -50,16 +51,24 @@ def to_torch(op: str, shape: Shape, why: str, device: Device | None = None) -> D
 class Resolver(Reasons):
     """`overrides` are those from code, the innermost first.
 
-    A call that is not `eager` is captured in a CUDA graph, where the host's time does not count.
+    A call that is not `eager` is captured in a CUDA graph, where the host's time does not count. `unless_tuned` says
+    why PyTorch should run the call, unless it is tuned or the schedule of a close shape has a clear lead.
     """
 
     def __init__(
-        self, database: Database, shape: Shape, device: Device, overrides: Sequence[Override] = (), eager: bool = True
+        self,
+        database: Database,
+        shape: Shape,
+        device: Device,
+        overrides: Sequence[Override] = (),
+        eager: bool = True,
+        unless_tuned: str | None = None,
     ) -> None:
         super().__init__(database, shape, device)
         self._eager, in_force = eager, (*overrides, *database.overrides)
         self.override = next((each for each in in_force if each.matches(self.op, shape, device)), None)
         self._workload = self.op.workload(shape)
+        self.unless_tuned = self.op.left_to_torch(self._workload) or unless_tuned
         self._skipped: list[str] = []
 
     def resolve(self, obstacle: Obstacle) -> Decision:
@@ -85,6 +94,8 @@ class Resolver(Reasons):
 
     def guessed(self, obstacle: Obstacle) -> Decision:
         """The choice for a call that is not settled."""
+        if self.unless_tuned:
+            return self.leading(obstacle)
         try:
             if decision := self._first_that_runs(self._guesses(), obstacle):
                 return decision
@@ -95,6 +106,17 @@ class Resolver(Reasons):
         if not self.op.has_fallback:
             raise TiletuneError(" ".join([f"no config of {self.op.name} runs on this GPU.", *self.skipped]))
         return self.decision(None, "torch", "no config runs on this GPU.").noting("skipped", *self.skipped)
+
+    def leading(self, obstacle: Obstacle, over_inductor: bool = False) -> Decision:
+        """A close shape's schedule that is expected to be clearly faster than PyTorch here, or else PyTorch."""
+        found = leads(self.database, self.shape, self.device, over_inductor)
+        if decision := self._first_that_runs((self.lead_decision(each) for each in found if each.is_clear), obstacle):
+            return decision
+        decision = self.decision(None, "torch", f"{self.unless_tuned}.").noting("skipped", *self.skipped)
+        if found and not found[0].is_clear:
+            label = self.op.label(found[0].schedule.shape)
+            decision = decision.noting("lead", f"The schedule of {label} is {found[0]}.")
+        return decision.noting("to tune", self.op.how_to_tune(self.shape))
 
     def best_kernel(self) -> Decision:
         """The first choice that is one of our kernels, whatever is overridden or PyTorch's time."""
@@ -172,8 +194,6 @@ class Resolver(Reasons):
             yield decision.noting("to tune", self.op.how_to_tune(self.shape))
 
     def _unless_torch_is_faster(self, decision: Decision) -> Decision:
-        if decision.source not in ("override", "tuned") and (why := self.op.left_to_torch(self._workload)):
-            return self.decision(None, "torch", f"{why}.").noting("to tune", self.op.how_to_tune(self.shape))
         if not (race := self._race(decision)):
             return decision
         ours, theirs, how, tie = race.ours_us, race.theirs_us, "on the GPU", race.tie

@@ -21,10 +21,13 @@ def _shared_routes(name: str) -> RouteCache[Route]:
 
 
 class CallSite:
-    """One call in one compiled graph. If its sizes are `static`, only addresses change, so it keeps its route."""
+    """One call in one compiled graph. If its sizes are `static`, only addresses change, so it keeps its route.
 
-    def __init__(self, name: str, static: bool) -> None:
-        self._op, self._static = find_operator(name), static
+    `unless_tuned` is the resolver's.
+    """
+
+    def __init__(self, name: str, static: bool, unless_tuned: str | None = None) -> None:
+        self._op, self._static, self._unless_tuned = find_operator(name), static, unless_tuned
         self._front, self._kept = self._op.frontend, RouteCache[Route]()
         self._single: list[int] = []  # the places of tensors among the arguments,
         self._listed: list[int] = []  # and of lists of them
@@ -45,8 +48,10 @@ class CallSite:
 
     def _find_route(self, given: Call) -> tuple[Call, Route]:
         call, within, routes = self._front.laid_out(given), scope.now(), _shared_routes(self._op.name)
-        key = self._front.signature(call), mode_setting(), within.overrides
-        route = routes.get(key) or routes.add(key, make_route(self._op, call, within.overrides, eager=False))
+        key = self._front.signature(call), mode_setting(), within.overrides, self._unless_tuned
+        route = routes.get(key) or routes.add(
+            key, make_route(self._op, call, within.overrides, eager=False, unless_tuned=self._unless_tuned)
+        )
         for matched in within.matched:
             matched.add(route.override)
         if self._static and not within.overrides:

@@ -13,12 +13,14 @@ from torch.fx import Node
 
 from space.compat import inductor
 from space.compat.inductor import aten
+from space.knobs import Config
 from space.operator import Operator
 from space.plan import Call, map_tensors, tensors_of
 from space.registry import find_operator, operator_names
 from space.select import database
 from space.select.decision import Decision
 from space.select.environment import current_mode
+from space.select.nearest import kind_of
 from space.select.resolver import Resolver
 from space.workload import Shape
 from tiletune.backend.nodes import ancestors, example, is_returned, is_static, same
@@ -56,6 +58,12 @@ class Use:
     @property
     def sizes(self) -> list[Any]:
         return [size for tensor in tensors_of(self.call) for size in (*tensor.shape, *tensor.stride())]
+
+    def changing_fields(self) -> list[str]:
+        """Those of its shape's sizes that may differ between calls."""
+        doubled = {inductor.symbol_of(s): 2 * inductor.size_at(s, {}) for s in self.sizes if not is_static(s)}
+        first, other = (self.op.frontend.shape(self.at(known)) for known in ({}, doubled))
+        return [each.name for each in self.op.fields if each.is_size and first.get(each.name) != other.get(each.name)]
 
 
 class Rewriter:
@@ -95,7 +103,7 @@ class Rewriter:
     def offer(self, name: str, call: Call, replaced: Sequence[Node], unless_tuned: str | None = None) -> list[Node]:
         """The results of the operator's call, or none if Inductor should keep the `replaced` nodes.
 
-        `unless_tuned` says why Inductor should keep them as long as the operator has no schedule for this very shape.
+        `unless_tuned` says why Inductor should keep them as long as no schedule shows that the operator is faster.
         """
         use = _use(name, call)
         if not all(map(inductor.is_known, use.sizes)):
@@ -112,6 +120,8 @@ class Rewriter:
             return []
         note(decision)
         node = self.add(custom_op(name), *call)
+        if use.op.opt_in:  # so at other sizes, its guess may be slower than PyTorch
+            node.meta[inductor.CALL_OPTIONS] = {"unless_tuned": unless_tuned}
         return [self.add(operator.getitem, node, at) for at in range(len(example(node)))]
 
     def may_simplify(self, name: str, call: Call) -> Decision | None:
@@ -145,23 +155,24 @@ class Rewriter:
         return [self._given[node] for node in self.graph.nodes if node in self._given] + self._uses
 
     def _decide(self, use: Use, unless_tuned: str | None) -> Decision:
-        shape, static = use.op.frontend.shape(use.at({})), is_static(*use.sizes)
+        shape, static = use.op.frontend.shape(use.at({})), tuple(map(is_static, use.sizes))
         key = use.op.name, *shape.values(), static, unless_tuned, *(each.device for each in tensors_of(use.call))
         if key not in self._decided:
-            resolver = self._closed or self._resolver(use)
+            resolver = self._closed or self._resolver(use, unless_tuned)
             if isinstance(resolver, str):
                 self._decided[key] = Decision(use.op.name, shape, None, "torch", f"{resolver}.")
             else:
-                self._decided[key] = _resolved(resolver, unless_tuned, static)
+                self._decided[key] = _resolved(resolver, use, unless_tuned)
         return self._decided[key]
 
-    def _resolver(self, use: Use) -> Resolver | str:
+    def _resolver(self, use: Use, unless_tuned: str | None = None) -> Resolver | str:
         places = {tensor.device for tensor in tensors_of(use.call)}
         device = device_for(places.pop()) if len(places) == 1 else "the tensors are on different devices"
         if isinstance(device, str):
             return device
         files = database.Database(use.op, ()) if current_mode() == "off" else database.current_database(use.op)
-        resolver = Resolver(files, use.op.frontend.shape(use.at({})), device, scope.now().overrides, eager=False)
+        shape = use.op.frontend.shape(use.at({}))
+        resolver = Resolver(files, shape, device, scope.now().overrides, eager=False, unless_tuned=unless_tuned)
         for matched in scope.now().matched:
             matched.add(resolver.override)
         if resolver.override and resolver.override.file:
@@ -193,17 +204,30 @@ def note(decision: Decision) -> None:
     journal.tally_for(decision).last = next(journal.clock)
 
 
-def _resolved(resolver: Resolver, unless_tuned: str | None, static: bool) -> Decision:
+def _resolved(resolver: Resolver, use: Use, unless_tuned: str | None) -> Decision:
     """Nothing is compiled here. If a config then cannot run, the call takes the next choice, as an eager one does."""
-    settled = resolver.settled(lambda config: None)
-    if settled and (static or not unless_tuned or settled.source in ("override", "torch")):
-        return settled
-    if not unless_tuned:
-        return resolver.guessed(lambda config: None)
-    decision = resolver.decision(None, "torch", f"{unless_tuned}.")
-    if static:
-        return decision.noting("to tune", resolver.op.how_to_tune(resolver.shape))
-    return decision.noting("note", "Its sizes change between calls, so no one schedule was measured for it.")
+    if not resolver.unless_tuned or resolver.override or current_mode() == "off":
+        return resolver.resolve(_runs)
+    settled = resolver.settled(_runs)
+    if is_static(*use.sizes):
+        return settled or resolver.leading(_runs, over_inductor=True)
+    # The first call may have any size, so any size at which ours runs counts.
+    files, device, changing = resolver.database, resolver.device, use.changing_fields()
+    for entry in files.entries:
+        shape = {**resolver.shape, **{name: entry.shape[name] for name in changing}}
+        if not files.is_users(entry.schedule) or kind_of(use.op, entry.shape) != kind_of(use.op, shape):
+            continue
+        other = Resolver(files, shape, device, eager=False, unless_tuned=unless_tuned)
+        is_pinned = any(each.schedule.source == "pinned" for group in files.serving(shape, device) for each in group)
+        decision = other.resolve(_runs) if is_pinned else other.leading(_runs, over_inductor=True)
+        if other.unless_tuned and decision.config:
+            return decision.noting("note", "The graph's sizes change between calls, and each gets its own decision.")
+    decision = resolver.decision(None, "torch", f"{resolver.unless_tuned}.")
+    return decision.noting("note", "Its sizes change between calls, and no schedule of yours has a clear lead at any.")
+
+
+def _runs(config: Config) -> None:
+    """No obstacle."""
 
 
 def _strides(node: Node) -> list[int]:

@@ -12,6 +12,7 @@ from functools import lru_cache
 
 from space.schedule import Schedule
 from space.select.database import Database
+from space.select.nearest import time_scale
 from space.select.resolver import Resolver
 from space.workload import Shape
 
@@ -19,7 +20,6 @@ _MOST_LOSS = 0.03
 # A schedule's host time is its launcher's. These estimate a whole call from that, with the lookup and with autograd.
 _WHOLE_CALL, _WITH_GRADIENTS = 1.25, 2.0
 _LEAST_ADDED_US = 1.0  # for a module's own check
-_FLOPS_PER_BYTE = 200  # where arithmetic takes as long as memory, to scale times from one shape to another
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,7 @@ class HostTimeRule:
 
     def _objection(self, database: Database, schedule: Schedule, shape: Shape) -> str | None:
         assert schedule.time_us and schedule.rival
-        here, there = (database.op.work(each) for each in (database.op.workload(shape), schedule.workload))
-        scale = (here.bytes + here.flops / _FLOPS_PER_BYTE) / (there.bytes + there.flops / _FLOPS_PER_BYTE)
+        scale = time_scale(database.op, schedule.workload, database.op.workload(shape))
         ours, theirs, added = schedule.time_us * scale, schedule.rival.time_us * scale, self._added_us(database)
         if added > _MOST_LOSS * theirs:
             return f"PyTorch's kernel takes about {theirs:.0f} µs, too short to add {added:.0f} µs of host time"

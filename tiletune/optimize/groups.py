@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from space.registry import find_operator
-from space.select.nearest import CLOSE
+from space.select.nearest import CLOSE, kind_of
 from space.task import Task
 from space.workload import Workload
 from tiletune.optimize.coverage import Coverage, rough_us
@@ -27,13 +27,13 @@ class Group:
 
 
 def make_groups(seen: Observation, coverage: Coverage, most: int) -> list[Group]:
-    """Up to `most`, the costliest first. What an operator leaves to PyTorch is taken only if there is nothing else."""
+    """Up to `most`, the costliest first. What would seldom beat PyTorch is taken only if there is nothing else."""
     weights: dict[Workload, float] = {}
     uses: dict[Workload, list[Use]] = {}
     for use, calls in seen.calls.items():
         add_time(weights, use.workload, coverage.measured_us.get(use) or calls * rough_us(use.workload))
         uses.setdefault(use.workload, []).append(use)
-    weights = {w: weight for w, weight in weights.items() if not find_operator(w.op).left_to_torch(w)} or weights
+    weights = {w: weight for w, weight in weights.items() if find_operator(w.op).worth_tuning(w)} or weights
     total, found = sum(weights.values()), list[tuple[float, Group]]()
     for middle, members in _clusters(weights, total):
         own = tuple(use for member in members for use in uses[member])
@@ -48,8 +48,7 @@ def _clusters(weights: dict[Workload, float], total: float) -> list[tuple[Worklo
     """The workloads to tune, each with those that it serves. They differ from it only in sizes and traits."""
     kinds: dict[tuple, list[Workload]] = {}
     for workload in sorted(weights, key=lambda each: -weights[each]):
-        fixed = (field.name for field in find_operator(workload.op).fields if not (field.is_size or field.trait))
-        kinds.setdefault((workload.op, *map(workload.shape.get, fixed)), []).append(workload)
+        kinds.setdefault(kind_of(find_operator(workload.op), workload.shape), []).append(workload)
     clusters = []
     for left in kinds.values():
         while left and sum(map(weights.__getitem__, left)) >= NEGLIGIBLE * total / len(kinds):

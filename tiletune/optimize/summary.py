@@ -13,6 +13,7 @@ from space.knobs import Config, config_key
 from space.registry import find_operator
 from space.schedule import Schedule
 from space.select.database import File, open_database
+from space.select.lead import waste
 from space.select.nearest import times
 from space.select.resolver import Resolver
 from space.workload import Workload
@@ -41,25 +42,25 @@ class _Gain:
 
 
 def choices(groups: Sequence[Group], devices: Sequence[Device], new: Sequence[Schedule] = ()) -> Choices:
-    """What the resolver runs for each group's task, in each way that the program calls it."""
+    """What the resolver runs for each use. Its group's task speaks for it, unless it needs a lead at its own shape."""
     found: dict[tuple[Use, str], Config | None] = {}
     databases = {op: open_database(op, [File(None, tuple(new), ())]) for op in {group.task.op for group in groups}}
     for group, device in ((group, device) for group in groups for device in devices):
-        op, shape, decided = group.task.op, group.task.workload.shape, dict[tuple[bool, bool], Config | None]()
+        op, decided = group.task.op, dict[tuple, Config | None]()
         for use in group.uses:
-            eager, converted = way = use.how == EAGER, use.in_module and use.how != COMPILED
-            if way not in decided:
-                resolver = Resolver(databases[op], op.visible(shape), device, eager=eager)
+            eager, converted, why = use.how == EAGER, use.in_module and use.how != COMPILED, _unless_tuned(use)
+            workload = use.workload if why else group.task.workload
+            if (way := (workload, eager, converted, why)) not in decided:
+                resolver = Resolver(databases[op], op.visible(workload.shape), device, eager=eager, unless_tuned=why)
                 objection = converted and HostTimeRule(borrows=True, gradients=False).objection(resolver)
                 decided[way] = None if objection else resolver.resolve(lambda _: None).config
-            # The compile backend takes a product only at the one size for which it was tuned.
-            passed_over = (
-                use.how == COMPILED
-                and find_operator(op.name).opt_in
-                and len({each.workload for each in group.uses}) > 1
-            )
-            found[use, device.slug] = None if passed_over else decided[way]
+            found[use, device.slug] = decided[way]
     return found
+
+
+def _unless_tuned(use: Use) -> str | None:
+    op = find_operator(use.workload.op)
+    return "it is compiled" if use.how == COMPILED and op.opt_in else op.left_to_torch(use.workload)
 
 
 def summarize(
@@ -84,9 +85,12 @@ def summarize(
             was_ours = use.ours and before[use, device.slug] is not None
             before_us = _time_us(schedule, baseline if was_ours else None)
             after_us = _time_us(schedule, after[use, device.slug]) or best_us
+            if _unless_tuned(use) and after[use, device.slug] == schedule.config:
+                after_us *= waste(group.task.op, schedule, use.workload)
             if before_us and after_us:
                 calls = seen.calls[use] * rough_us(use.workload) / rough_us(schedule.workload)
-                gains[use] = _Gain(calls * before_us, calls * after_us, calls * min(after_us, best_us))
+                compiled_us = after_us if use.how == COMPILED else min(after_us, best_us)
+                gains[use] = _Gain(calls * before_us, calls * after_us, calls * compiled_us)
     total = seen.total_us
     differences = {workload: session.differences.get((workload, device.slug)) for workload in here}
     rows = [_row(op, seen, coverage, gains, differences) for op in dict.fromkeys(use.workload.op for use in seen.calls)]
