@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from tiletune.dispatch.recording import record
     from tiletune.dispatch.scope import override
     from tiletune.kernels.attention.frontend import in_torch as attention
+    from tiletune.kernels.cached_attention.frontend import in_torch as cached_attention
     from tiletune.kernels.embedding_backward.frontend import in_torch as embedding_backward
     from tiletune.kernels.embedding_bags.frontend import in_torch as embedding_bags
     from tiletune.kernels.embedding_collection.frontend import in_torch as embedding_collection
@@ -49,6 +50,7 @@ __all__ = [
     "adopt",
     "attention",
     "autotune",
+    "cached_attention",
     "cumsum",
     "decisions",
     "embedding_backward",

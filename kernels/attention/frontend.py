@@ -87,12 +87,12 @@ def _misfit(query: Tensor, key: Tensor, value: Tensor) -> str | None:
     return f"a head is wider than {MOST_WIDTH}" if width > MOST_WIDTH else None
 
 
-def _has_unit_stride(tensor: Tensor | None) -> bool:
+def has_unit_stride(tensor: Tensor | None) -> bool:
     return tensor is None or tensor.stride(-1) == 1 or tensor.shape[-1] == 1
 
 
 def laid_out(call: AttentionCall) -> AttentionCall:
-    query, key, value, mask = (each if _has_unit_stride(each) else each.contiguous() for each in call[:4])
+    query, key, value, mask = (each if has_unit_stride(each) else each.contiguous() for each in call[:4])
     return AttentionCall(query, key, value, mask, call.scale, call.causal)
 
 
@@ -100,6 +100,11 @@ ENTRIES = {"attention": TorchFunction(bind, in_torch)}
 
 
 def refusal(call: AttentionCall) -> str | None:
+    return uncovered(call) or (None if all(map(has_unit_stride, call[:4])) else "a tensor's last stride is not 1")
+
+
+def uncovered(call: AttentionCall) -> str | None:
+    """Why the kernels cannot take the call, whatever its strides."""
     query, key, value, mask = call[:4]
     if why := _misfit(query, key, value):
         return why
@@ -107,8 +112,6 @@ def refusal(call: AttentionCall) -> str | None:
         return "the query, key and value are not all f32, all f16 or all bf16"
     if any(each is not None and each.device != query.device for each in call[:4]):
         return "the tensors are on several devices"
-    if not all(map(_has_unit_stride, call[:4])):
-        return "a tensor's last stride is not 1"
     if query.shape[0] > _LONGEST_GRID or query.shape[1] > _LONGEST_GRID or key.shape[2] >= 2**30:
         return f"the batch or the heads are over {_LONGEST_GRID}, or there are 2^30 keys or more"
     if mask is None:

@@ -56,6 +56,16 @@ class AttentionCall(NamedTuple):
     causal: bool
 
 
+class NewToken(NamedTuple):
+    """What cached_attention adds to a call."""
+
+    key: Any = None
+    value: Any = None
+    position: Any = None
+    cos: Any = None
+    sin: Any = None
+
+
 class Tile(NamedTuple):
     """How the queries of the heads that share a key head are laid out, in powers of two."""
 
