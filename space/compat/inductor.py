@@ -18,7 +18,7 @@ from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_K
 from torch._inductor.pattern_matcher import fwd_only, stable_topological_sort
 from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
-from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.fx.experimental.symbolic_shapes import free_symbols, guard_float
 
 # Changes a graph of ATen operations in place, told whether it is for inference. Gives Inductor's settings that suit it.
 Rewrite = Callable[[fx.GraphModule, bool], Mapping[str, Any]]
@@ -110,6 +110,13 @@ def size_at(size: Any, known: Mapping[Any, int]) -> int:
         return size
     value = size.node.expr.xreplace(known)
     return int(value if isinstance(value, int) or value.is_number else size.node.hint)
+
+
+def specialize_float(node: fx.Node) -> None:
+    """If a node of Dynamo's graph is a float that is an input, the graph becomes one for its present value alone."""
+    value = node.meta.get("example_value")
+    if isinstance(value, torch.SymFloat) and value.node.hint is not None and value.node.expr.is_symbol:
+        guard_float(value)
 
 
 def symbol_of(size: torch.SymInt) -> Any:

@@ -14,6 +14,7 @@ from space.registry import operator_names
 from tiletune.backend import attention
 from tiletune.backend.call_site import CallSite
 from tiletune.backend.embeddings import rewrite_embeddings
+from tiletune.backend.norms import specialize_eps
 from tiletune.backend.products import rewrite_products
 from tiletune.backend.rewriter import Rewriter, Use, custom_op
 from tiletune.backend.single_ops import rewrite_single_ops
@@ -38,6 +39,7 @@ def compile_graph(
         return {"combo_kernels": True} if rewriter.find(custom_op("attention")) else {}
 
     attention.mark_calls(graph)
+    specialize_eps(graph)
     direct = {custom_op(name): (CallSite, name) for name in operator_names()}
     compiled = inductor.compile_with(rewrite, graph, inputs, mode, options, direct)
 

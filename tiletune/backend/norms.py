@@ -6,9 +6,9 @@ import operator
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
-from space.compat.inductor import aten
+from space.compat.inductor import aten, specialize_float
 from tiletune.backend.nodes import (
     ADD,
     MUL,
@@ -23,6 +23,9 @@ from tiletune.backend.nodes import (
     sources,
 )
 
+# As Dynamo's graph has them. A string is a method.
+_POWERS, _SUMS, _MEANS = (torch.pow, operator.pow, "pow"), (torch.add, operator.add, "add"), (torch.mean, "mean")
+
 
 class Norm(NamedTuple):
     """As fused_linear's call names them."""
@@ -33,6 +36,16 @@ class Norm(NamedTuple):
     norm_weight: Node | None = None
     norm_bias: Node | None = None
     norm_offset: float = 0.0
+
+
+def specialize_eps(module: GraphModule) -> None:
+    """In Dynamo's graph. With `dynamic=True` it would become a tensor, and a folded norm needs a number."""
+    for root in module.graph.nodes:
+        if root.target in (torch.rsqrt, "rsqrt") or (root.target in _POWERS and root.args[1:] == (-0.5,)):
+            for total in (each for each in root.all_input_nodes if each.target in _SUMS):
+                if any(term.target in _MEANS for term in total.all_input_nodes):
+                    for term in total.all_input_nodes:
+                        specialize_float(term)
 
 
 def norm_before(node: Node, dtype: torch.dtype) -> Norm | None:

@@ -100,7 +100,7 @@ def test_dynamic_shapes_from_the_first_call():
     for length in (5, 9):
         part = tokens[:, :length].clone()
         assert_close(model(part, use_cache=False).logits, eager(part, use_cache=False).logits, **CLOSE)
-    assert len(model.graphs) == 1 and "2 silu gated" in model.folded
+    assert len(model.graphs) == 1 and "rms 2 silu gated" in model.folded
 
 
 def test_inductor_calls_our_launchers_and_its_cache_serves_another_process(tmp_path):

@@ -212,3 +212,13 @@ def test_sizes_that_change_compile_once():
     for x in (randn(2, 3, 16), randn(4, 5, 16), randn(7, 9, 16)):
         assert_close(model(x, *weights), layer(x, *weights), atol=1e-4, rtol=1e-4)
     assert len(model.graphs) == 1 and model.folded
+
+
+def test_with_dynamic_sizes_a_norm_is_folded_and_guards_its_eps():
+    def layer(x, eps):
+        return (x * ((x * x).mean(-1, keepdim=True) + eps).rsqrt()) @ weight.T
+
+    weight, model = torch.nn.Parameter(randn(16, 16), requires_grad=False), Compiled(layer, dynamic=True)
+    for rows, eps, graphs in ((3, 0.5, 1), (5, 0.5, 1), (5, 3.0, 2)):
+        assert_close(model(x := randn(rows, 16), eps), layer(x, eps), atol=1e-4, rtol=1e-4)
+        assert (len(model.graphs), model.folded) == (graphs, ["rms 1"])
