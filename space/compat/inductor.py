@@ -13,7 +13,7 @@ from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch import config as autograd_config
 from torch._guards import detect_fake_mode
-from torch._inductor import compile_fx, config, ir
+from torch._inductor import compile_fx, config, ir, lowering
 from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen
 from torch._inductor.pattern_matcher import fwd_only, stable_topological_sort
 from torch._inductor.virtualized import V
@@ -32,6 +32,9 @@ aten, prims = torch.ops.aten, torch.ops.prims
 UNSAFE_VIEW = aten._unsafe_view.default
 EMBEDDING_BAGS = aten._embedding_bag.default, aten._embedding_bag_forward_only.default
 MAX_POOLS = aten.max_pool2d_with_indices.default, prims._low_memory_max_pool_with_offsets.default
+# Calls an operator that writes in place on copies, and gives those after its result. Where the graph then copies one
+# back into an input whose old contents nothing needs, Inductor drops both copies.
+ON_COPIES = torch.ops.higher_order.auto_functionalized_v2
 
 
 def compile_with(
@@ -78,6 +81,12 @@ def _write_call(kind: type, name: str, node: ir.FallbackKernel, write: Callable[
     write(f"{node.get_name()} = {made}({', '.join(node.codegen_args())})")
 
 
+def accept_any_strides(op: Any) -> None:
+    """Otherwise Inductor gives each call the strides that it was traced with, often by a copy for that call alone."""
+    if op not in lowering.lowerings:
+        lowering.make_fallback(op, layout_constraint=None, warn=False)
+
+
 def reset_cuda_graphs() -> None:
     torch._TorchCompileInductorWrapper("reduce-overhead", None, None).reset()
 
@@ -102,6 +111,13 @@ def traced(function: Callable[..., Any], examples: Sequence[Any]) -> fx.GraphMod
 
 def writes_in_place(node: fx.Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def copying_arguments(call: Any, writes: Sequence[str]) -> dict[str, Any]:
+    """The keywords of ON_COPIES, for a call whose `writes` are single tensors."""
+    read = {name: value for name, value in call._asdict().items() if name not in writes}
+    places = {f"_{name}_base_index": at for at, name in enumerate(writes)}
+    return read | places | {"_all_bases": [getattr(call, name) for name in writes]}
 
 
 def size_at(size: Any, known: Mapping[Any, int]) -> int:

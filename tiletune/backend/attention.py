@@ -17,8 +17,9 @@ from torch.nn import functional
 
 from space.compat import inductor
 from space.compat.inductor import aten
+from tiletune.backend.cache_writes import fold_cache_write
 from tiletune.backend.nodes import CONVERT, RESHAPES, ancestors, example, is_call, is_static, same
-from tiletune.backend.rewriter import Rewriter, note
+from tiletune.backend.rewriter import Rewriter, custom_op, note
 from tiletune.kernels.attention.space import MOST_QUERIES, AttentionCall
 
 _ARGUMENTS = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
@@ -61,6 +62,8 @@ def _is_not(mark: Node, user: Node) -> bool:
 
 def rewrite_attention(rewriter: Rewriter) -> None:
     fixed_pattern = cache(_fixed_pattern)  # the layers share one mask
+    for name in ("attention", "cached_attention"):  # so that the mask and the angles are stored once for all layers
+        inductor.accept_any_strides(custom_op(name))
     for mark in rewriter.find(_MARK):
         rewriter.work_at(mark)
         original, *values = mark.args
@@ -76,8 +79,15 @@ def rewrite_attention(rewriter: Rewriter) -> None:
         queries = int(size) if is_static(size := example(call.query).shape[2]) else None
         if queries and call.mask and not call.causal and (pattern := fixed_pattern(values[3], queries)):
             call = call._replace(mask=None, causal=pattern == "causal")
+        if queries == 1 and fold_cache_write(rewriter, call, mark):
+            continue
         ours = rewriter.offer("attention", call, [mark]) if queries and queries <= MOST_QUERIES else []
         rewriter.replace(mark, ours[0] if ours else _simpler(rewriter, given, call) or original)
+
+
+def has_our_attention(rewriter: Rewriter) -> bool:
+    folded = (node.args[0] is custom_op("cached_attention") for node in rewriter.find(inductor.ON_COPIES))
+    return any(folded) or bool(rewriter.find(custom_op("attention")))
 
 
 def _has_wider_mask(call: AttentionCall, dtype: torch.dtype) -> bool:

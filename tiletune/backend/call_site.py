@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from space.plan import Call, as_tuple, tensors_of
+from space.plan import Call, as_tuple, tensors_of, writes_overlap
 from space.registry import find_operator
 from tiletune.dispatch import journal, scope
 from tiletune.dispatch.route_cache import RouteCache, mode_setting
@@ -32,7 +32,7 @@ class CallSite:
         self._single: list[int] = []  # the places of tensors among the arguments,
         self._listed: list[int] = []  # and of lists of them
 
-    def __call__(self, *values: Any) -> tuple[torch.Tensor, ...]:
+    def __call__(self, *values: Any) -> Any:
         call, route, addresses = self._front.call._make(values), self._kept.get((mode_setting(),)), 0
         for at in self._single:
             addresses |= values[at].data_ptr()
@@ -44,11 +44,13 @@ class CallSite:
         tally = route.tally
         tally.calls += 1
         tally.last = next(journal.clock)
-        return as_tuple(route.launch(call) if route.launch else self._in_torch(call))
+        result = route.launch(call) if route.launch else self._in_torch(call)
+        return result if self._op.writes else as_tuple(result)  # as the custom operator's schema has it
 
     def _find_route(self, given: Call) -> tuple[Call, Route]:
         call, within, routes = self._front.laid_out(given), scope.now(), _shared_routes(self._op.name)
-        key = self._front.signature(call), mode_setting(), within.overrides, self._unless_tuned
+        overlaps = bool(self._op.writes) and writes_overlap(call, self._op.writes)
+        key = self._front.signature(call), overlaps, mode_setting(), within.overrides, self._unless_tuned
         route = routes.get(key) or routes.add(
             key, make_route(self._op, call, within.overrides, eager=False, unless_tuned=self._unless_tuned)
         )

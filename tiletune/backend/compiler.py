@@ -36,7 +36,7 @@ def compile_graph(
             each(rewriter)
         uses.extend(rewriter.finish())
         # What is left of a decoding step is many tiny kernels, and Inductor can launch independent ones together.
-        return {"combo_kernels": True} if rewriter.find(custom_op("attention")) else {}
+        return {"combo_kernels": True} if attention.has_our_attention(rewriter) else {}
 
     attention.mark_calls(graph)
     specialize_eps(graph)

@@ -91,8 +91,8 @@ class Rewriter:
     def add(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
         with self.graph.inserting_before(self._anchor):
             node = self.graph.call_function(target, args, kwargs)
-        with inductor.fake_tensors(examples := fx.map_arg(args, example)):
-            node.meta["val"] = target(*examples, **kwargs)
+        with inductor.fake_tensors(examples := fx.map_arg((args, kwargs), example)):
+            node.meta["val"] = target(*examples[0], **examples[1])
         return node
 
     def inline(self, other: fx.GraphModule, *inputs: Node) -> Any:
@@ -103,6 +103,7 @@ class Rewriter:
     def offer(self, name: str, call: Call, replaced: Sequence[Node], unless_tuned: str | None = None) -> list[Node]:
         """The results of the operator's call, or none if Inductor should keep the `replaced` nodes.
 
+        The new contents of what it writes count as further results.
         `unless_tuned` says why Inductor should keep them as long as no schedule shows that the operator is faster.
         """
         use = _use(name, call)
@@ -119,7 +120,10 @@ class Rewriter:
             note(decision.noting("note", "Inductor compiles it."))
             return []
         note(decision)
-        node = self.add(custom_op(name), *call)
+        if use.op.writes:
+            node = self.add(inductor.ON_COPIES, custom_op(name), **inductor.copying_arguments(call, use.op.writes))
+        else:
+            node = self.add(custom_op(name), *call)
         if use.op.opt_in:  # so at other sizes, its guess may be slower than PyTorch
             node.meta[inductor.CALL_OPTIONS] = {"unless_tuned": unless_tuned}
         return [self.add(operator.getitem, node, at) for at in range(len(example(node)))]

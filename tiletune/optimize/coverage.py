@@ -18,10 +18,11 @@ _LIBRARY_KERNELS: tuple[tuple[str, tuple[str, ...]], ...] = (
     (r"max_pool(?!.*backward)|maxpool", ("max_pool2d",)),
     (r"cumsum|cumprod|scan_(inner|outer)|DeviceScan", ("scan",)),
     (r"^triton_|fprop|dgrad|wgrad|convolve|implicit_gemm|backward|bwd", ()),
-    (r"flash|fmha|sdpa", ("attention",)),
+    (r"flash|fmha|sdpa", ("attention", "cached_attention")),
     (r"nvjet|gemm|gemv|splitKreduce|Cijk_", _PRODUCTS),
     (r"EmbeddingBag", ("embedding_bag", "embedding_bags")),
 )
+_KERNELS_OF = {"cached_attention": "attention"}  # it has none of its own
 _OWN_KERNEL = re.compile(r"^@\w+\.jit\b.*\ndef (\w+)", re.MULTILINE)
 _APPLIED = re.compile(r"\b(?!gpu_kernel|\w+aryFunctor)(\w*Functor\w*|\w+_kernel\w*|\w+Ops|cutlass_\w+)")
 _BYTES_PER_US, _FLOPS_PER_US, _LAUNCH_US = 3e6, 5e8, 2.0  # about an H100's
@@ -80,5 +81,5 @@ def _owners(kernel: str, ops: tuple[str, ...]) -> tuple[str, ...]:
 
 @cache
 def _own_kernels(op: str) -> set[str]:
-    sources = (path.read_text(encoding="utf-8") for path in operator_folder(op).glob("*.py"))
+    sources = (path.read_text(encoding="utf-8") for path in operator_folder(_KERNELS_OF.get(op, op)).glob("*.py"))
     return {name for source in sources for name in _OWN_KERNEL.findall(source)}

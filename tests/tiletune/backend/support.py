@@ -7,6 +7,7 @@ import torch
 from functorch.compile import make_boxed_func
 from torch._inductor import compile_fx
 
+from space.compat.inductor import ON_COPIES
 from tests.support import ON_GPU
 from tiletune.backend.compiler import compile_graph
 
@@ -24,7 +25,10 @@ class Compiled:
             return self._function(*args, **kwargs)
 
     def _compile(self, module, inputs, **kwargs):
-        self.graphs.append([(str(node.target), node.args) for node in module.graph.nodes if node.op == "call_function"])
+        calls = [node for node in module.graph.nodes if node.op == "call_function"]
+        self.graphs.append(
+            [(str(node.args[0] if node.target is ON_COPIES else node.target), node.args) for node in calls]
+        )
         if self._inductor:
             return self._inductor(module, inputs, **kwargs)
         torch._inductor.fx_passes.post_grad.view_to_reshape(module)

@@ -57,7 +57,7 @@ def test_a_decoding_step(family, batch, folded):
     case.reset()
     assert_close(model(**case.inputs).logits, expected, **CLOSE)
     assert model.folded == folded
-    assert (model.counts["attention"], model.counts["mm"], model.counts["addmm"], model.counts["rsqrt"]) == (1, 0, 0, 0)
+    assert [model.counts[name] for name in ("cached_attention", "mm", "addmm", "rsqrt")] == [1, 0, 0, 0]
 
 
 def test_a_prompt_loses_its_fixed_mask_and_keeps_pytorchs_products():
@@ -136,4 +136,4 @@ def test_generate_with_cuda_graphs():
     config = transformers.CompileConfig(backend=compile_graph)
     ours = model.generate(tokens, **options, cache_implementation="static", compile_config=config)
     assert torch.equal(ours, model.generate(tokens, **options))
-    assert {each.op for each in tiletune.decisions() if each.config} == {"fused_linear", "attention"}
+    assert {each.op for each in tiletune.decisions() if each.config} == {"fused_linear", "cached_attention"}
