@@ -89,7 +89,7 @@ class CachedAttention(Operator):
         if workload.shape["rotary"] and workload.size("width") == 1:
             raise InputError("rotary=true needs a width of at least 2.")
         work = ATTENTION.work(unfolded(workload))
-        return replace(work, memory=5 * work.memory)  # the checks copy the caches, and compare them in f64
+        return replace(work, memory=3 * work.memory)  # the checks copy the caches, and compare them in f64
 
     def draw(self, rng: random.Random) -> Shape:
         shape = {name: value for name, value in ATTENTION.draw(rng).items() if name not in FIXED}

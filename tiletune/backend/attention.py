@@ -99,8 +99,7 @@ def _as_pytorch_takes(rewriter: Rewriter, node: Any, dtype: torch.dtype) -> Any:
     """With four dimensions, and converted as autocast does."""
     if not isinstance(node, Node):
         return node
-    while example(node).ndim < 4:
-        node = rewriter.add(aten.unsqueeze.default, node, 0)
+    node = rewriter.with_dims(node, 4)
     converted = example(node).is_floating_point() and example(node).dtype != dtype
     return rewriter.add(CONVERT, node, dtype) if converted else node
 

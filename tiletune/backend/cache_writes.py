@@ -8,7 +8,7 @@ from torch.fx import Node
 from space.compat.inductor import aten
 from tiletune.backend.nodes import argument, consumers, example, is_call, same, source
 from tiletune.backend.rewriter import Rewriter
-from tiletune.backend.rotations import SWAP, find_rotation
+from tiletune.backend.rotations import find_rotation
 from tiletune.kernels.attention.space import AttentionCall
 from tiletune.kernels.cached_attention.space import CachedCall
 
@@ -22,6 +22,7 @@ def fold_cache_write(rewriter: Rewriter, call: AttentionCall, result: Node) -> b
     (key_cache, (*_, position), key), (value_cache, (*_, other), value) = (each.args[:3] for each in writes)
     if key_cache is value_cache or position is not other:
         return False
+    key, value = rewriter.with_dims(key, 4), rewriter.with_dims(value, 4)
     folded = CachedCall(call.query, key, value, key_cache, value_cache, position, call.mask, None, None, call.scale)
     replaced = [result, *writes]
     if not (results := rewriter.offer("cached_attention", _with_rotation(rewriter, folded, dtype), replaced)):
@@ -50,15 +51,17 @@ def _with_rotation(rewriter: Rewriter, call: CachedCall, dtype: torch.dtype) -> 
         return call
     sizes = example(query.cos).shape
     for first, second in zip(query[1:], key[1:], strict=True):
-        alike = same(example(first).shape, sizes) and same(example(second).shape, sizes) and same(sizes[1:3], (1, 1))
-        if not (alike and _origin(first, dtype) is _origin(second, dtype)):
-            return call
-        if example(first).dtype not in (dtype, torch.float32):
+        fits = same(example(first).shape, sizes) and example(first).dtype in (dtype, torch.float32)
+        if not (fits and same(sizes[1:3], (1, 1)) and _are_equal(first, second, dtype)):
             return call
     return call._replace(query=query.x, key=key.x, cos=query.cos, sin=query.sin)
 
 
-def _origin(angles: Node, dtype: torch.dtype) -> Node:
-    """Of one token's angles, which a swap of the heads and the tokens leaves in their order."""
-    swapped = is_call(angles, aten.permute.default) and angles.args[1] == SWAP
-    return source(angles.args[0] if swapped else angles, dtype)
+def _are_equal(first: Node, second: Node, dtype: torch.dtype) -> bool:
+    """Whether they are the same view of one tensor."""
+    if not same(example(first).shape, example(second).shape):
+        return False
+    first, second = source(first, dtype), source(second, dtype)
+    if is_call(first, aten.permute.default, aten.slice.Tensor) and first.target is second.target:
+        return first.args[1:] == second.args[1:] and _are_equal(first.args[0], second.args[0], dtype)
+    return first is second

@@ -95,6 +95,12 @@ class Rewriter:
             node.meta["val"] = target(*examples[0], **examples[1])
         return node
 
+    def with_dims(self, node: Node, ndim: int) -> Node:
+        """With sizes of 1 in front, as broadcasting adds them."""
+        while example(node).ndim < ndim:
+            node = self.add(aten.unsqueeze.default, node, 0)
+        return node
+
     def inline(self, other: fx.GraphModule, *inputs: Node) -> Any:
         placeholders = other.graph.find_nodes(op="placeholder")
         with self.graph.inserting_before(self._anchor):
@@ -151,8 +157,10 @@ class Rewriter:
 
     def finish(self) -> list[Use]:
         inductor.sort_graph(self.graph)
+        optional = set(self.graph.nodes) - self._before  # the new nodes, and what an erased one needed
         for node in reversed(list(self.graph.nodes)):
-            if node not in self._before and not node.users:
+            if node in optional and not node.users and not inductor.writes_in_place(node):
+                optional.update(each for each in node.all_input_nodes if each.op == "call_function")
                 self.graph.erase_node(node)
         self.graph.lint()
         self._module.recompile()

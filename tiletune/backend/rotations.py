@@ -23,7 +23,7 @@ from tiletune.backend.nodes import (
 )
 from tiletune.backend.rewriter import Rewriter
 
-SWAP = [0, 2, 1, 3]  # the heads and the tokens
+_SWAP = [0, 2, 1, 3]  # the heads and the tokens
 _SPLITS = aten.split.Tensor, aten.split_with_sizes.default
 
 
@@ -46,9 +46,9 @@ def find_rotation(rewriter: Rewriter, node: Node, dtype: torch.dtype) -> Rotatio
     node = _copies(node, dtype)[-1]
     if example(node).ndim != 4 or not is_static(example(node).shape[3]):
         return None
-    if is_call(node, aten.permute.default) and node.args[1] == SWAP:
+    if is_call(node, aten.permute.default) and node.args[1] == _SWAP:
         inner = find_rotation(rewriter, node.args[0], dtype)
-        return inner and Rotation._make(rewriter.add(aten.permute.default, each, SWAP) for each in inner)
+        return inner and Rotation._make(rewriter.add(aten.permute.default, each, _SWAP) for each in inner)
     turned, rest = _joined(node, dtype) or (node, None)
     if not (found := _turned(turned, dtype)):
         return None
@@ -58,7 +58,7 @@ def find_rotation(rewriter: Rewriter, node: Node, dtype: torch.dtype) -> Rotatio
         return None
     x = rewriter.add(aten.slice.Tensor, part.of, 3, part.start, end)
     fits = same(example(x).shape, example(node).shape)
-    return Rotation(x, _with_four_dims(rewriter, cos), _with_four_dims(rewriter, sin)) if fits else None
+    return Rotation(x, rewriter.with_dims(cos, 4), rewriter.with_dims(sin, 4)) if fits else None
 
 
 def _turned(node: Node, dtype: torch.dtype) -> tuple[_Columns, Node, Node] | None:
@@ -125,9 +125,3 @@ def _copies(node: Node, dtype: torch.dtype) -> list[Node]:
 
 def _is_last(dim: int, node: Node) -> bool:
     return dim in (-1, example(node).ndim - 1)
-
-
-def _with_four_dims(rewriter: Rewriter, node: Node) -> Node:
-    while example(node).ndim < 4:
-        node = rewriter.add(aten.unsqueeze.default, node, 0)
-    return node

@@ -12,9 +12,9 @@ TYPICAL = {
     "keys": 1000 if ON_GPU else 16, "width": 16, "dtype": "f16", "mask": "additive", "shown": 75,
 }  # fmt: skip
 COMPILED = {
-    "A100": "keys=16,width=10,mask=none",
+    "A100": "keys=16,width=8,mask=none",
     "RTX 4090": "keys=16,width=16,mask=none,rotary=false",
-    "H100": "keys=64",
+    "H100": "keys=16,width=16",
     "MI300X": "keys=16,width=16,mask=none",
 }
 

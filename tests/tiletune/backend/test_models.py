@@ -55,7 +55,11 @@ def test_a_decoding_step(family, batch, folded):
     disturbed(case.model)
     expected, model = case.step()(), Compiled(case.model)
     case.reset()
-    assert_close(model(**case.inputs).logits, expected, **CLOSE)
+    (layer,) = case.inputs["past_key_values"].layers
+    written = layer.keys.clone(), layer.values.clone()
+    layer.keys[:, :, 5] = layer.values[:, :, 5] = 0
+    assert_close((model(**case.inputs).logits, layer.keys, layer.values), (expected, *written), **CLOSE)
+    assert [d.shape["rotary"] for d in tiletune.decisions() if d.op == "cached_attention"][-1] == (family != "gpt2")
     assert model.folded == folded
     assert [model.counts[name] for name in ("cached_attention", "mm", "addmm", "rsqrt")] == [1, 0, 0, 0]
 
