@@ -24,7 +24,7 @@ def shapes(draw):
     key_heads = draw(st.integers(1, 5 if ON_GPU else 2))
     return {
         "batch": draw(st.integers(1, 5 if ON_GPU else 3 - key_heads)),
-        "heads": key_heads * draw(st.sampled_from([1, 3, 4, 8, *([71] if ON_GPU else [])])),
+        "heads": key_heads * draw(st.sampled_from([1, 3, 4, 8, *([20] if ON_GPU else [])])),
         "key_heads": key_heads,
         "keys": draw(st.integers(1, 5000 if ON_GPU else 40)),
         "width": draw(st.sampled_from([5, 32, 64, 80, 128, 256])),

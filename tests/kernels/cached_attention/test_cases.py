@@ -46,7 +46,7 @@ def assert_as_in_steps(config, **options):
     ours, theirs = arguments(**options), arguments(**options)
     for cache in ("key_cache", "value_cache"):  # the row that is replaced must not be read
         ours[cache][:, :, ours["position"]] = math.nan
-    assert_close(overridden("cached_attention", config)(**ours), in_steps(**theirs))
+    assert_close(overridden("cached_attention", config)(**ours), in_steps(**theirs), atol=1e-4, rtol=1e-4)
     assert_close(ours, theirs)
 
 

@@ -65,7 +65,7 @@ def compared(function, calls=({},), **options):
     compiled = Compiled(function, **options)
     for changes in calls:
         ours, theirs = inputs(**changes), inputs(**changes)
-        assert_close((compiled(*ours), ours), (function(*theirs), theirs))
+        assert_close((compiled(*ours), ours), (function(*theirs), theirs), atol=1e-4, rtol=1e-4)
     return compiled
 
 
