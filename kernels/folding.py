@@ -35,13 +35,23 @@ def rescale(x, scale_ptr, shift_ptr, offs, inside, offset):
 
 
 @triton.jit
-def activate(x, ACTIVATION: tl.constexpr):
+def _normal_cdf(x):
+    """To within 3e-6, in a third of erf's instructions. The polynomial is fitted to the logarithm of the tail."""
+    far = tl.abs(x)
+    rest = ((-4.967607e-4 * far + 7.257427e-3) * far - 5.228345e-2) * far - 0.45946795
+    tail = tl.exp2((rest * far - 1.1510401) * far - 1)
+    return tl.where(x < 0, tail, 1 - tail)
+
+
+@triton.jit
+def activate(x, ACTIVATION: tl.constexpr, DTYPE: tl.constexpr):
+    """As exactly as a result of that type needs."""
     if ACTIVATION == "relu" or ACTIVATION == "relu2":
         x = tl.where(x < 0, 0.0, x)  # unlike a maximum, this keeps NaN
     if ACTIVATION == "relu2":
         x *= x
     if ACTIVATION == "gelu":
-        x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+        x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476) if tl.float32 == DTYPE else _normal_cdf(x)
     if ACTIVATION == "gelu_tanh":
         x *= tl.sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
     if ACTIVATION == "silu":
@@ -52,18 +62,19 @@ def activate(x, ACTIVATION: tl.constexpr):
 
 
 @triton.jit
-def store_result(
-    out_ptr, sums, gated_sums, bias_ptr, gated_bias_ptr, residual_ptr, rows, columns, m, n, ACTIVATION: tl.constexpr
-):
-    """Finish a tile of f32 sums. `rows` is a column of indices and `columns` a row. What is absent is None."""
+def finish(
+    sums, gated_sums, bias_ptr, gated_bias_ptr, residual_ptr, rows, columns, m, n, ACTIVATION: tl.constexpr,
+    DTYPE: tl.constexpr,
+):  # fmt: skip
+    """A tile's results from its f32 sums. `rows` and `columns` broadcast to the tile. What is absent is None."""
     if bias_ptr is not None:
         sums += tl.load(bias_ptr + columns, mask=columns < n).to(tl.float32)
-    sums = activate(sums, ACTIVATION)
+    sums = activate(sums, ACTIVATION, DTYPE)
     if gated_sums is not None:
         if gated_bias_ptr is not None:
             gated_sums += tl.load(gated_bias_ptr + columns, mask=columns < n).to(tl.float32)
         sums *= gated_sums
-    at, inside = rows.to(tl.int64) * n + columns, (rows < m) & (columns < n)
     if residual_ptr is not None:
+        at, inside = rows.to(tl.int64) * n + columns, (rows < m) & (columns < n)
         sums += tl.load(residual_ptr + at, mask=inside).to(tl.float32)
-    tl.store(out_ptr + at, sums.to(out_ptr.dtype.element_ty), mask=inside)
+    return sums.to(DTYPE)

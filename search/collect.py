@@ -50,6 +50,7 @@ class Collector:
     gpu: Gpu
     folder: Path
     scale: float = 1.0
+    only: Sequence[str] = ()  # the workloads whose final rounds may be run again, if not all
     verdicts: dict[str, list[Schedule]] = field(default_factory=dict)  # by workload name, oldest first
 
     def collect(self, elsewhere: Sequence[Schedule]) -> list[Schedule]:
@@ -134,7 +135,9 @@ class Collector:
         path = self.folder / setup.device.slug / f"{name}.{stage}.jsonl.gz"
         fitting = filter(None, (fitted(self.op, config, workload.shape, setup.device) for config in listed))
         wanted = {config_key(config): config for config in fitting}
-        if not is_current(path, self.op, workload, wanted if stage == "final" else {}):
+        if not is_current(
+            path, self.op, workload, wanted if stage == "final" and name in (self.only or [name]) else {}
+        ):
             runner = self.gpu.runner(task := Task(self.op, workload))
             sampler = make_sampler(strategy, task, runner.space, setup.device, models=models())
             for config in first:
@@ -158,17 +161,18 @@ def _with_whole_cost(verdicts: Sequence[Schedule]) -> Schedule:
 @click.option("--op", "op_name", required=True, metavar="NAME", help="A built-in operator.")
 @click.option("--shapes", type=click.IntRange(0), help="To survey. The default is 200, or 500 for a product.")
 @click.option("--time", "duration", metavar="90s", help="Survey no further shape after this long.")
-def collect(op_name: str, shapes: int | None, duration: str | None) -> None:
+@click.option("--only", multiple=True, metavar="WORKLOAD", help="Leave the other workloads' current logs as they are.")
+def collect(op_name: str, only: tuple[str, ...], shapes: int | None, duration: str | None) -> None:
     """Search an operator's named workloads for its shipped schedules, and survey drawn shapes for its predictor."""
     op, deadline = find_operator(op_name), time.monotonic() + (parse_duration(duration) if duration else math.inf)
     with Gpu() as gpu:
-        path, collector = shipped_schedules(op.name), Collector(op, gpu, SHIPPED / "runs" / op.name)
+        path, collector = shipped_schedules(op.name), Collector(op, gpu, SHIPPED / "runs" / op.name, only=only)
         shipped = read_schedules(path) if path.exists() else []
         elsewhere = [each for each in shipped if not each.device.same_model(gpu.setup.device)]
         here = collector.collect(elsewhere)
         write_schedules(path, sorted([*elsewhere, *here], key=lambda schedule: schedule.device.name))
         wanted = op.surveyed if shapes is None else shapes
-        click.echo(f"{collector.survey(wanted, deadline)} of {wanted} shapes are surveyed.")
+        click.echo(f"{wanted and collector.survey(wanted, deadline)} of {wanted} shapes are surveyed.")
 
 
 if __name__ == "__main__":

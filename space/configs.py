@@ -7,7 +7,7 @@ import math
 import random
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -218,6 +218,59 @@ class Space:
     @cached_property
     def _branch_sizes(self) -> list[int]:
         return [math.prod(map(len, branch.values())) for branch in self._branches]
+
+
+class Variants(Space):
+    """The configs of several spaces, each with values of its own for a first knob `variant`.
+
+    They may have a knob of one name with different values. A config that names no variant is taken to be the first's.
+    """
+
+    def __init__(self, *spaces: Space) -> None:
+        self._spaces = {variant: space for space in spaces for variant in space.knobs[0].values}
+        alike: dict[str, list[Knob]] = {}
+        for space in spaces:
+            for knob in space.knobs:
+                alike.setdefault(knob.name, []).append(
+                    replace(knob, when=knob.when or ("variant", space.knobs[0].values))
+                )
+        super().__init__(map(self._joined, alike.values()), (each for space in spaces for each in space.constraints))
+
+    def _joined(self, knobs: Sequence[Knob]) -> Knob:
+        values = tuple(dict.fromkeys(value for knob in knobs for value in knob.values))
+        variants = tuple(variant for knob in knobs if knob.when for variant in knob.when[1])
+        when = None if len(variants) == len(self._spaces) else ("variant", variants)
+        return replace(knobs[0], values=tuple(sorted(values)) if isinstance(knobs[0], Ordered) else values, when=when)
+
+    def _of(self, config: Config) -> Space:
+        return self._spaces.get(config.get("variant", "")) or next(iter(self._spaces.values()))
+
+    def violation(self, config: Config) -> str | None:
+        return super().misfit(config) or self._of(config).violation(config)
+
+    def misfit(self, partial: Config) -> str | None:
+        return super().misfit(partial) or (self._of(partial).misfit(partial) if "variant" in partial else None)
+
+    def complete(self, partial: Config) -> Config:
+        return self._of(partial).complete(partial)
+
+    def closest(self, config: Config, keep: Config | None = None) -> Config | None:
+        """Within the config's own space, if that has one."""
+        spaces = dict.fromkeys([self._of({**config, **(keep or {})}), *self._spaces.values()])
+        found = (space.closest(config, keep) for space in spaces if not space.misfit(keep or {}))
+        return next(filter(None, found), None)
+
+    def neighbours(self, config: Config) -> list[Config]:
+        own = self._of(config)
+        others = (space.complete(config) for space in dict.fromkeys(self._spaces.values()) if space is not own)
+        return [*own.neighbours(config), *filter(self._allows, others)]
+
+    def _allows(self, config: Config) -> bool:
+        return self._of(config)._allows(config)
+
+    @cached_property
+    def _branches(self) -> list[dict[str, tuple[Value, ...]]]:
+        return [branch for space in dict.fromkeys(self._spaces.values()) for branch in space._branches]
 
 
 class ListedSpace(Space):

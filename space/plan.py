@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from space.compat.triton_internals import hold_gluon_modules
+from space.compat.triton_internals import hold_gluon_modules, round_to_tf32
 from space.workload import dtype_bytes
 
 Call = Any  # an operator's NamedTuple of arguments: tensors or their Specs, lists of those, and plain values
@@ -96,6 +96,7 @@ class Descriptor:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     block: tuple[int, ...]
+    tf32: bool = False  # rounds f32 to TF32 as it loads. A binary must get the same value in all of its launches
 
     def over(self, tensor: Any) -> Any:
         from triton.tools.tensor_descriptor import TensorDescriptor
@@ -125,9 +126,11 @@ class Launch:
         options = {"enable_fp_fusion": True, **self.options}  # schedules were tuned so, and Triton's default changes
         values = (value.example() if isinstance(value, Descriptor) else example_of(value) for value in self.values)
         try:
-            return self.kernel.run(*values, grid=None, warmup=True, **options)
+            binary = self.kernel.run(*values, grid=None, warmup=True, **options)
         finally:
             hold_gluon_modules()
+        round_to_tf32(binary, [value.tf32 for value in self.values if isinstance(value, Descriptor)])
+        return binary
 
 
 def launch_options(config: Mapping[str, Any]) -> dict[str, Any]:

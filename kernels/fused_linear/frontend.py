@@ -16,6 +16,7 @@ from space.operator import Frontend, TorchFunction
 from space.plan import as_result, map_tensors, tensors_of
 from tiletune.kernels.fused_linear.layout import (
     ACTIVATIONS,
+    LONGEST_PITCH,
     MOST_WEIGHTS,
     NORMS,
     FusedCall,
@@ -29,7 +30,6 @@ _SCHEMA = (
     "(Tensor input, Tensor[] weights, Tensor[] biases, str norm, Tensor? norm_weight, Tensor? norm_bias,"
     " float norm_offset, float eps, str activation, bool gated, Tensor? residual)"
 )
-_LONGEST_PITCH = 1 << 20  # positions within a tile then fit 32 bits
 
 ACTIVATE: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
@@ -120,7 +120,7 @@ def refusal(call: FusedCall) -> str | None:
         return why
     if not all(each.numel() for each in operands) or max(row_count(call), *result_widths(call)) >= 2**29:
         return "a size is 0, or 2^29 or more"
-    if max(call.input.shape[-1], *(max(weight.stride()) for weight in call.weights)) > _LONGEST_PITCH:
+    if max(call.input.shape[-1], *(max(weight.stride()) for weight in call.weights)) > LONGEST_PITCH:
         return "a weight's rows are more than 2^20 elements apart"
     return None
 

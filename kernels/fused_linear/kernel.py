@@ -2,7 +2,8 @@
 
 - row:   one row, by plain multiplications. A program reads a few whole rows of one weight, and applies the norm itself.
 - tiles: tensor cores. A small launch applies the norm first. With SPLITS, a last one adds the partial sums in order.
-- tma:   as tiles, but the tensor memory accelerator loads the operands.
+
+fitted.py has a third variant, for Hopper.
 
 On Hopper each launch starts while the one before it ends, and meanwhile asks the L2 cache for its weights. That
 reads nothing, so it is right even if the launch before is still writing them.
@@ -16,51 +17,15 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from space.device import Device
 from space.knobs import Config, next_power_of_two
-from space.plan import Descriptor, Launch, Plan, Spec, cdiv, launch_options, tensors_of
-from tiletune.kernels.folding import rescale, row_moments, store_result
+from space.plan import Launch, Plan, Spec, cdiv, launch_options, tensors_of
+from tiletune.kernels.folding import rescale, row_moments
+from tiletune.kernels.fused_linear.joined import owner, pick, pick_size, store_owned
 from tiletune.kernels.fused_linear.layout import MOST_WEIGHTS, FusedCall, is_transposed, result_widths, row_count
+from tiletune.kernels.tile_order import tile_position
 
 _SIZES = ["m", "pieces", "steps", "column_tiles"]  # one binary serves all values of these
 _GROUP = tl.constexpr(8)  # rows of tiles that run side by side, so that they share operands in the cache
-_SUM_BLOCK = 256
-
-
-@triton.jit
-def _owner(tile, widths, BLOCK_N: tl.constexpr):
-    """Which result a column of tiles belongs to, and its first column there."""
-    which = 0
-    for at in tl.static_range(len(widths) - 1):
-        tiles = (widths[at] + BLOCK_N - 1) // BLOCK_N
-        beyond = (which == at) & (tile >= tiles)
-        which, tile = tl.where(beyond, at + 1, which), tl.where(beyond, tile - tiles, tile)
-    return which, tile * BLOCK_N
-
-
-@triton.jit
-def _pick(values, which, COUNT: tl.constexpr):
-    value = values[0]
-    for at in tl.static_range(1, COUNT):
-        if which == at:
-            value = values[at]
-    return value
-
-
-@triton.jit
-def _pick_size(sizes, which, COUNT: tl.constexpr):
-    size = tl.cast(sizes[0], tl.int32)
-    for at in tl.static_range(1, COUNT):
-        size = tl.where(which == at, sizes[at], size)
-    return size
-
-
-@triton.jit
-def _store(outs, sums, gated_sums, biases, residual_ptr, which, rows, columns, m, n, ACTIVATION: tl.constexpr):
-    out_ptr = _pick(outs, which, len(outs))
-    if biases is None:
-        store_result(out_ptr, sums, gated_sums, None, None, residual_ptr, rows, columns, m, n, ACTIVATION)
-    else:
-        bias_ptr, last_ptr = _pick(biases, which, len(outs)), biases[len(biases) - 1]
-        store_result(out_ptr, sums, gated_sums, bias_ptr, last_ptr, residual_ptr, rows, columns, m, n, ACTIVATION)
+_SUM_BLOCK, _SMALL = 256, {"num_warps": 2, "num_stages": 1}
 
 
 @triton.jit
@@ -112,9 +77,9 @@ def fused_row(
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, FOLD: tl.constexpr, AHEAD: tl.constexpr, THREADS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    which, column = _owner(tl.program_id(0), widths, BLOCK_N)
-    w_ptr = _pick((w0, w1, w2), which, len(outs))
-    n, pitch = _pick_size(widths, which, len(outs)), _pick_size(pitches, which, len(outs))
+    which, column = owner(tl.program_id(0), widths, BLOCK_N)
+    w_ptr = pick((w0, w1, w2), which, len(outs))
+    n, pitch = pick_size(widths, which, len(outs)), pick_size(pitches, which, len(outs))
     if AHEAD:
         _prefetch(w_ptr, column, n, pitch, 0, k, AHEAD, BLOCK_N, THREADS)
         if GATED:
@@ -151,7 +116,7 @@ def fused_row(
     result = (tl.sum(sums, 1) * factor)[None, :]
     gated = (tl.sum(gated_sums, 1) * factor)[None, :] if GATED else None
     columns = column + tl.arange(0, BLOCK_N)[None, :]
-    _store(outs, result, gated, biases, residual_ptr, which, tl.zeros([1, 1], tl.int32), columns, 1, n, ACTIVATION)
+    store_owned(outs, result, gated, biases, residual_ptr, which, tl.zeros([1, 1], tl.int32), columns, 1, n, ACTIVATION)
 
 
 @triton.jit
@@ -176,29 +141,28 @@ def _place(piece, m, column_tiles, widths, BLOCK_M: tl.constexpr, BLOCK_N: tl.co
     """A piece's stretch of k, its first row, its column of tiles, and which result's columns those are."""
     row_tiles = tl.cdiv(m, BLOCK_M)
     split, tile = piece // (row_tiles * column_tiles), piece % (row_tiles * column_tiles)
-    top, within = tile // (_GROUP * column_tiles) * _GROUP, tile % (_GROUP * column_tiles)
-    height = tl.minimum(row_tiles - top, _GROUP)
-    which, column = _owner(within // height, widths, BLOCK_N)
-    return split, (top + within % height) * BLOCK_M, within // height, which, column
+    down, across = tile_position(tile, row_tiles, column_tiles, _GROUP)
+    which, column = owner(across, widths, BLOCK_N)
+    return split, down * BLOCK_M, across, which, column
 
 
 @triton.jit
 def _piece(
     piece, x, weights, outs, biases, residual_ptr, partials_ptr, widths, pitches, m, k, steps, column_tiles,
     ACTIVATION: tl.constexpr, GATED: tl.constexpr, TRANSPOSED: tl.constexpr, BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, TMA: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     split, row, tile, which, column = _place(piece, m, column_tiles, widths, BLOCK_M, BLOCK_N)
-    source = _pick(weights, which, len(outs))
-    n, pitch = _pick_size(widths, which, len(outs)), _pick_size(pitches, which, len(outs))
+    source = pick(weights, which, len(outs))
+    n, pitch = pick_size(widths, which, len(outs)), pick_size(pitches, which, len(outs))
     sums = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
     gated_sums = tl.zeros([BLOCK_M, BLOCK_N], tl.float32) if GATED else None
     for step in range(steps):
         depth = (split * steps + step) * BLOCK_K
-        rows = _tile(x, row, depth, m, k, k, BLOCK_M, BLOCK_K, False, TMA, "")
-        w = _tile(source, column, depth, n, k, pitch, BLOCK_N, BLOCK_K, TRANSPOSED, TMA, "")
+        rows = _tile(x, row, depth, m, k, k, BLOCK_M, BLOCK_K, False, False, "")
+        w = _tile(source, column, depth, n, k, pitch, BLOCK_N, BLOCK_K, TRANSPOSED, False, "")
         if GATED:
-            up = _tile(weights[1], column, depth, n, k, pitches[1], BLOCK_N, BLOCK_K, TRANSPOSED, TMA, "")
+            up = _tile(weights[1], column, depth, n, k, pitches[1], BLOCK_N, BLOCK_K, TRANSPOSED, False, "")
         sums = tl.dot(rows, w.T, sums, input_precision="ieee")
         if GATED:
             gated_sums = tl.dot(rows, up.T, gated_sums, input_precision="ieee")
@@ -207,10 +171,10 @@ def _piece(
     if partials_ptr is None and BLOCK_N >= 256 and not GATED:  # in halves, for the registers' sake
         left, right = tl.split(tl.permute(tl.reshape(sums, [BLOCK_M, 2, BLOCK_N // 2]), [0, 2, 1]))
         half = column + tl.arange(0, BLOCK_N // 2)[None, :]
-        _store(outs, left, None, biases, residual_ptr, which, offs_m, half, m, n, ACTIVATION)
-        _store(outs, right, None, biases, residual_ptr, which, offs_m, half + BLOCK_N // 2, m, n, ACTIVATION)
+        store_owned(outs, left, None, biases, residual_ptr, which, offs_m, half, m, n, ACTIVATION)
+        store_owned(outs, right, None, biases, residual_ptr, which, offs_m, half + BLOCK_N // 2, m, n, ACTIVATION)
     elif partials_ptr is None:
-        _store(outs, sums, gated_sums, biases, residual_ptr, which, offs_m, column + offs_n, m, n, ACTIVATION)
+        store_owned(outs, sums, gated_sums, biases, residual_ptr, which, offs_m, column + offs_n, m, n, ACTIVATION)
     else:  # as [splits, m, 2 if gated, column_tiles * BLOCK_N]
         width = column_tiles * BLOCK_N
         ptrs = partials_ptr + (split * m + offs_m) * (2 * width if GATED else width) + tile * BLOCK_N + offs_n
@@ -223,14 +187,14 @@ def _piece(
 def fused_tiles(
     x, w0, w1, w2, outs, biases, residual_ptr, partials_ptr, widths, pitches, m, k, pieces, steps, column_tiles,
     ACTIVATION: tl.constexpr, GATED: tl.constexpr, TRANSPOSED: tl.constexpr, BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, TMA: tl.constexpr, PERSISTENT: tl.constexpr, AHEAD: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PERSISTENT: tl.constexpr, AHEAD: tl.constexpr,
     THREADS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     if AHEAD:
         split, _, _, which, column = _place(tl.program_id(0), m, column_tiles, widths, BLOCK_M, BLOCK_N)
-        n, pitch = _pick_size(widths, which, len(outs)), _pick_size(pitches, which, len(outs))
+        n, pitch = pick_size(widths, which, len(outs)), pick_size(pitches, which, len(outs))
         depth, end = split * steps * BLOCK_K, tl.minimum((split + 1) * steps * BLOCK_K, k)
-        _prefetch(_pick((w0, w1, w2), which, len(outs)), column, n, pitch, depth, end, AHEAD, BLOCK_N, THREADS)
+        _prefetch(pick((w0, w1, w2), which, len(outs)), column, n, pitch, depth, end, AHEAD, BLOCK_N, THREADS)
         if GATED:
             _prefetch(w1, column, n, pitches[1], depth, end, AHEAD, BLOCK_N, THREADS)
     if OVERLAP:
@@ -241,12 +205,12 @@ def fused_tiles(
         for piece in tl.range(tl.program_id(0), pieces, tl.num_programs(0), flatten=not GATED):
             _piece(
                 piece, x, (w0, w1, w2), outs, biases, residual_ptr, partials_ptr, widths, pitches, m, k, steps,
-                column_tiles, ACTIVATION, GATED, TRANSPOSED, BLOCK_M, BLOCK_N, BLOCK_K, TMA,
+                column_tiles, ACTIVATION, GATED, TRANSPOSED, BLOCK_M, BLOCK_N, BLOCK_K,
             )  # fmt: skip
     else:
         _piece(
             tl.program_id(0), x, (w0, w1, w2), outs, biases, residual_ptr, partials_ptr, widths, pitches, m, k, steps,
-            column_tiles, ACTIVATION, GATED, TRANSPOSED, BLOCK_M, BLOCK_N, BLOCK_K, TMA,
+            column_tiles, ACTIVATION, GATED, TRANSPOSED, BLOCK_M, BLOCK_N, BLOCK_K,
         )  # fmt: skip
 
 
@@ -259,7 +223,7 @@ def fused_sum(
         gdc_launch_dependents()
         gdc_wait()
     tile, width = tl.program_id(0), column_tiles * BLOCK_N
-    which, column = _owner(tile, widths, BLOCK_N)
+    which, column = owner(tile, widths, BLOCK_N)
     offs_m, offs_n = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK_N)[None, :]
     sums = tl.zeros([ROWS, BLOCK_N], tl.float32)
     gated_sums = tl.zeros([ROWS, BLOCK_N], tl.float32) if GATED else None
@@ -268,11 +232,11 @@ def fused_sum(
         sums += tl.load(ptrs, mask=offs_m < m)
         if GATED:
             gated_sums += tl.load(ptrs + width, mask=offs_m < m)
-    n = _pick_size(widths, which, len(outs))
-    _store(outs, sums, gated_sums, biases, residual_ptr, which, offs_m, column + offs_n, m, n, ACTIVATION)
+    n = pick_size(widths, which, len(outs))
+    store_owned(outs, sums, gated_sums, biases, residual_ptr, which, offs_m, column + offs_n, m, n, ACTIVATION)
 
 
-def plan(call: FusedCall, config: Config, device: Device) -> Plan:
+def plan_portable(call: FusedCall, config: Config, device: Device) -> Plan:
     x, widths, transposed = call.input, tuple(result_widths(call)), is_transposed(call)
     k, block_n, overlap = x.shape[-1], int(config["BLOCK_N"]), device.capability >= 90
     outs = tuple(Spec(f"out{at}", (*x.shape[:-1], n), x.dtype) for at, n in enumerate(widths))
@@ -292,20 +256,29 @@ def plan(call: FusedCall, config: Config, device: Device) -> Plan:
     if config["variant"] == "row":
         launch = Launch(fused_row, (args["column_tiles"],), args, options | {"num_stages": 1})
         return Plan(outs[0], (launch,), others=outs[1:])
-    dense = all(pitch == weight.shape[not transposed] for pitch, weight in zip(pitches, call.weights, strict=True))
-    args["TMA"] = config["variant"] == "tma" and aligned and dense
     launches, scratch = _plan_tiles(call, args, options, device)
     return Plan(outs[0], tuple(launches), tuple(scratch), others=outs[1:])
+
+
+def plan_norm(call: FusedCall, device: Device) -> tuple[Launch, Spec]:
+    """The launch that applies the norm, and its result."""
+    x, k, overlap = call.input, call.input.shape[-1], device.capability >= 90
+    normalised = Spec("normalised", x.shape, x.dtype)
+    args = {
+        "x_ptr": x, "normalised_ptr": normalised, "scale_ptr": call.norm_weight, "shift_ptr": call.norm_bias, "k": k,
+        "eps": call.eps, "offset": call.norm_offset, "NORM": call.norm, "BLOCK": min(next_power_of_two(k), 4096),
+        "OVERLAP": overlap,
+    }  # fmt: skip
+    options = {"num_warps": 4, "num_stages": 1} | ({"launch_pdl": True} if overlap else {})
+    return Launch(fused_norm, (row_count(call),), args, options), normalised
 
 
 def _plan_tiles(call: FusedCall, args: dict, options: dict, device: Device) -> tuple[list[Launch], list[Spec]]:
     x, m, k, launches, scratch = call.input, row_count(call), args["k"], [], []
     block_m, block_n, block_k = (int(args[f"BLOCK_{name}"]) for name in "MNK")
-    small = options | {"num_warps": 4, "num_stages": 1}
     if call.norm != "none":
-        scratch.append(x := Spec("normalised", (m, k), x.dtype))
-        own = {"normalised_ptr": x, "BLOCK": min(next_power_of_two(k), 4096)}
-        launches.append(Launch(fused_norm, (m,), args | own, small))
+        norm, x = plan_norm(call, device)
+        launches, scratch = [norm], [x]
 
     steps = cdiv(k, block_k * int(args.get("SPLITS", 1)))
     splits, resident = cdiv(k, block_k * steps), int(args.get("PERSIST", 0)) * device.units
@@ -314,16 +287,11 @@ def _plan_tiles(call: FusedCall, args: dict, options: dict, device: Device) -> t
         width = (1 + call.gated) * args["column_tiles"] * block_n
         scratch.append(partials := Spec("partials", (splits, m, width), "float32"))
     args = args | {"x": x, "m": m, "pieces": pieces, "steps": steps, "partials_ptr": partials}
-    if args["TMA"]:
-        order = -1 if args["TRANSPOSED"] else 1
-        args["x"] = Descriptor(x, (m, k), (k, 1), (block_m, block_k))
-        for at, (weight, pitch) in enumerate(zip(call.weights, args["pitches"], strict=True)):
-            args[f"w{at}"] = Descriptor(weight, weight.shape[::order], (pitch, 1), (block_n, block_k)[::order])
     launches.append(
         Launch(fused_tiles, (min(pieces, resident or pieces),), args | {"PERSISTENT": resident > 0}, options)
     )
     if splits > 1:
         rows = max(1, _SUM_BLOCK // block_n)
         own = {"SPLITS": splits, "ROWS": rows}
-        launches.append(Launch(fused_sum, (args["column_tiles"], cdiv(m, rows)), args | own, small | {"num_warps": 2}))
+        launches.append(Launch(fused_sum, (args["column_tiles"], cdiv(m, rows)), args | own, options | _SMALL))
     return launches, scratch

@@ -5,22 +5,29 @@ from __future__ import annotations
 import math
 import random
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
-from space.configs import Constraint, Space
+from space.configs import Constraint, Space, Variants
 from space.device import Device
 from space.errors import InputError
+from space.kernel_hash import source_hash
 from space.knobs import Config, Knob, Ordered, Value, next_power_of_two, powers_of_two
 from space.operator import Collected, Operator
 from space.plan import Spec, cdiv
 from space.select.nearest import CLOSE
 from space.task import Work
 from space.workload import TORCH_DTYPES, Field, Shape, Workload, dtype_bytes
-from tiletune.kernels.fused_linear.layout import ACTIVATIONS, MOST_WEIGHTS, NORMS, FusedCall
+from tiletune.kernels.fused_linear.fitted_space import (
+    Product,
+    fitted_features,
+    fitted_guesses,
+    fitted_space,
+    has_fitted,
+)
+from tiletune.kernels.fused_linear.layout import ACTIVATIONS, FEW_ROWS, MOST_WEIGHTS, NORMS, FusedCall
 from tiletune.kernels.occupancy import streaming_features
 from tiletune.kernels.real_models import draw_count, draw_transformer
-
-FEW_ROWS = 32  # up to here, reading the weights is all of the cost
 
 FIELDS: tuple[Field, ...] = (
     Field("m", 1, "the input's rows: the tokens", weight=1.5),
@@ -57,6 +64,7 @@ WORKLOADS: Mapping[str, Shape] = {
     **{f"1b-{name}-16": {**_1B[name], "m": 16} for name in ("qkv", "up", "down")},
     "gpt2-up": {"n": 3072, "k": 768, "norm": "layer", "activation": "gelu_tanh", "bias": True, "layout": "nn"},
     "bert-up": {"m": 4096, "n": 3072, "k": 768, "activation": "gelu", "bias": True},
+    **{f"8b-{name}-600": {**_8B[name], "m": 600, "norm": "none"} for name in ("qkv", "up")},
 }
 
 
@@ -107,7 +115,19 @@ def space(workload: Workload, device: Device) -> Space:
     m, n, k, _ = sizes(workload)
     if device.arch == "cpu" and m <= FEW_ROWS and n * k > 1 << 14:
         return _interpreter_space(m, n, k)
-    return (_row_space if m == 1 else _tile_space)(workload, device)
+    if m == 1:
+        return row_space(workload, device)
+    tiles, product = _tile_space(workload, device), _product(workload)
+    return Variants(tiles, fitted_space(product, device)) if _has_fitted(workload, device) else tiles
+
+
+def _product(workload: Workload) -> Product:
+    (m, n, k, _), gated = sizes(workload), bool(workload.shape["gated"])
+    return Product(m, n // (1 + gated), k, gated)
+
+
+def _has_fitted(workload: Workload, device: Device) -> bool:
+    return workload.shape["dtype"] != "f32" and has_fitted(_product(workload), device)
 
 
 def _interpreter_space(m: int, n: int, k: int) -> Space:
@@ -123,7 +143,7 @@ def _prefetch_knob(workload: Workload, device: Device) -> list[Knob]:
     return [Ordered("PREFETCH", (0, 16, 32, 64))] * (device.capability >= 90 and workload.shape["layout"] == "nt")
 
 
-def _row_space(workload: Workload, device: Device) -> Space:
+def row_space(workload: Workload, device: Device) -> Space:
     (_, _, k, item), transposed = sizes(workload), workload.shape["layout"] == "nn"
     deepest = max(16, min(next_power_of_two(k), 1024 if transposed else 8192))
     knobs = [
@@ -157,10 +177,9 @@ def _tile_space(workload: Workload, device: Device) -> Space:
     m, n, k, item = sizes(workload)
     tallest, widest, deepest = (max(16, next_power_of_two(size)) for size in (m, n, k))
     few, cores = m <= FEW_ROWS, item == 2
-    tma = not few and (device.capability // 10 == 9 or device.arch == "cpu")
     depths = (64, 512 if few else 128) if cores else (16, 32)
     knobs = [
-        Knob("variant", ("tma", "tiles") if tma else ("tiles",)),
+        Knob("variant", ("tiles",)),
         Ordered("BLOCK_M", (tallest,) if few else powers_of_two(min(tallest, 64), min(tallest, 256 if cores else 64))),
         Ordered("BLOCK_N", powers_of_two(16 if m <= 256 else min(widest, 32), min(widest, 128 if few else 256))),
         Ordered("BLOCK_K", powers_of_two(*(min(deepest, each) for each in depths))),
@@ -222,10 +241,14 @@ def _wishes(workload: Workload, device: Device) -> Iterator[dict[str, Value]]:
 
 
 def promising(workload: Workload, device: Device) -> Iterator[Config]:
+    if _has_fitted(workload, device):
+        return iter(fitted_guesses(_product(workload), device)[:8])
     return map(space(workload, device).nearest_valid, _wishes(workload, device))
 
 
 def features(workload: Workload, device: Device, config: Config) -> dict[str, float]:
+    if config["variant"] == "fitted":
+        return fitted_features(_product(workload), device, config) | work_features(work(workload), device)
     t, total, units = tiling(workload, device, config), work(workload), device.units or 64
     in_flight = t.stage_bytes * max(1, int(config.get("num_stages", 1)) - 1)
     registers = 40 + t.held * (1 if t.shared else 0.75)
@@ -241,6 +264,13 @@ def features(workload: Workload, device: Device, config: Config) -> dict[str, fl
     }
 
 
+def work_features(total: Work, device: Device) -> dict[str, float]:
+    return {
+        "flops_per_byte": total.flops / total.bytes,
+        "floor_us": total.bytes / ((device.bandwidth_gbs or 1000) * 1e3),
+    }
+
+
 def draw(rng: random.Random) -> Shape:
     """One of the launches of a transformer's layer."""
     model = draw_transformer(rng)
@@ -248,11 +278,16 @@ def draw(rng: random.Random) -> Shape:
     return {**layer, "m": rng.choice((1, draw_count(rng, 1, FEW_ROWS), draw_count(rng, 1, 4096)))}
 
 
+_FITTED = "fitted.py", "wgmma.py", "layout.py", "joined.py", "../folding.py", "../hopper.py", "../tile_order.py"
+_FITTED_FILES = tuple(Path(__file__).parent / name for name in _FITTED)
+
+
 class FusedLinear(Operator):
     name = "fused_linear"
     fields = FIELDS
     workloads = WORKLOADS
-    hashed = "kernel.py", "layout.py", "../folding.py"
+    hashed = "kernel.py", "layout.py", "joined.py", "../folding.py", "../tile_order.py"
+    planned_in = ".planning"
     borrows_within = CLOSE
     collected = Collected(first=60, shared=12, alone=12, guided=30)
 
@@ -265,6 +300,14 @@ class FusedLinear(Operator):
 
     def default(self, workload: Workload, device: Device) -> Config:
         return next(promising(workload, device))
+
+    def planner(self, config: Config) -> str:
+        return "plan_portable"
+
+    def kernel_hash(self, config: Config) -> str:
+        if config.get("variant") != "fitted":
+            return super().kernel_hash(config)
+        return source_hash(_FITTED_FILES, "plan_fitted")[:8] + super().kernel_hash(config)[:4]  # that has the norm
 
     def left_to_torch(self, workload: Workload) -> str | None:
         m, _, _, item = sizes(workload)

@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from tiletune.kernels.fused_linear.kernel import _pick_size, _place, _store, _tile
+from tiletune.kernels.fused_linear.joined import pick_size, store_owned
+from tiletune.kernels.fused_linear.kernel import _place, _tile
 from tiletune.kernels.quant_linear.decoding import fetch_step, unpack_step
 from tiletune.kernels.quant_linear.kernel import _own_rows
 
@@ -61,7 +62,7 @@ def quant_dense(
         gdc_wait()
         gdc_launch_dependents()
     _, line, _, which, column = _place(tl.program_id(0), m, column_tiles, widths, BLOCK_M, BLOCK_N)
-    n, start, end = _pick_size(widths, which, len(outs)), _pick_size(starts, which, len(outs)), starts[len(starts) - 1]
+    n, start, end = pick_size(widths, which, len(outs)), pick_size(starts, which, len(outs)), starts[len(starts) - 1]
     sums = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
     gated_sums = tl.zeros([BLOCK_M, BLOCK_N], tl.float32) if GATED else None
     tl.assume(k > 0)  # with a path around the loop, ptxas waits for each product before it starts the next
@@ -77,4 +78,4 @@ def quant_dense(
     sums = _in_units(sums, units_ptr + start, gains_ptr, lines, columns, m, n)
     if GATED:
         gated_sums = _in_units(gated_sums, units_ptr + n, gains_ptr, lines, columns, m, n)
-    _store(outs, sums, gated_sums, biases, residual_ptr, which, lines, columns, m, n, ACTIVATION)
+    store_owned(outs, sums, gated_sums, biases, residual_ptr, which, lines, columns, m, n, ACTIVATION)

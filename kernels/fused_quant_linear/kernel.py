@@ -15,7 +15,8 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from space.device import Device
 from space.knobs import Config, next_power_of_two
 from space.plan import Descriptor, Launch, Plan, Spec, cdiv, launch_options
-from tiletune.kernels.fused_linear.kernel import _owner, _pick, _pick_size, _store, fused_norm, fused_sum
+from tiletune.kernels.fused_linear.joined import owner, pick, pick_size, store_owned
+from tiletune.kernels.fused_linear.kernel import fused_norm, fused_sum
 from tiletune.kernels.fused_quant_linear.dense import quant_dense, quant_unpack
 from tiletune.kernels.fused_quant_linear.layout import FusedQuantCall, result_columns, weight_rows
 from tiletune.kernels.fused_quant_linear.sums import Split, send_for_weights, weight_sums
@@ -33,8 +34,8 @@ def _program(
     """GATED is the second weight's coding if there is a gate, and else None."""
     BLOCK_N: tl.constexpr = SPLIT.across * SPLIT.rows
     first_line = (tl.program_id(0) % (tl.num_programs(0) // column_tiles)).to(batch.dtype) * SPLIT.lines
-    which, first_row = _owner(tile, widths, BLOCK_N)
-    w_ptr, n = _pick(weights, which, len(outs)), _pick_size(widths, which, len(outs)).to(batch.dtype)
+    which, first_row = owner(tile, widths, BLOCK_N)
+    w_ptr, n = pick(weights, which, len(outs)), pick_size(widths, which, len(outs)).to(batch.dtype)
     send_for_weights(w_ptr, first_row, n, blocks, CODING, SPLIT)
     if GATED is not None:
         send_for_weights(weights[1], first_row, n, blocks, GATED, SPLIT)
@@ -48,7 +49,7 @@ def _program(
     )  # fmt: skip
     lines, offs = first_line + tl.arange(0, SPLIT.lines)[None, :], tl.arange(0, BLOCK_N)[:, None]
     if partials_ptr is None:
-        _store(outs, sums, gated_sums, biases, residual_ptr, which, lines, first_row + offs, batch, n, ACTIVATION)
+        store_owned(outs, sums, gated_sums, biases, residual_ptr, which, lines, first_row + offs, batch, n, ACTIVATION)
     else:  # as `fused_sum` reads them
         width = column_tiles * BLOCK_N
         ptrs = partials_ptr + (tl.program_id(1) * batch + lines) * (width if GATED is None else 2 * width)
@@ -68,10 +69,10 @@ def quant_joined(
     if OVERLAP:
         gdc_launch_dependents()
     tile = tl.program_id(0) // (tl.num_programs(0) // column_tiles)
-    which, _ = _owner(tile, widths, SPLIT.across * SPLIT.rows)
+    which, _ = owner(tile, widths, SPLIT.across * SPLIT.rows)
     for at in tl.static_range(len(outs)):
         if KINDS[at] == at:  # noqa: SIM102
-            if _pick_size(KINDS, which, len(outs)) == at:
+            if pick_size(KINDS, which, len(outs)) == at:
                 _program(
                     x_ptr, gains_ptr, weights, outs, biases, residual_ptr, scale_ptr, partials_ptr, widths,
                     batch.to(INDEX), blocks.to(INDEX), end, column_tiles, eps, offset, tile,

@@ -10,6 +10,7 @@ partial sums, and a second launch adds them in a fixed order. Both launches star
 """
 
 import math
+from functools import partial
 
 import triton
 import triton.language as tl
@@ -20,6 +21,7 @@ from space.knobs import Config
 from space.plan import Descriptor, Launch, Plan, Spec, cdiv, launch_options
 from tiletune.kernels.matmul.layout import ProductCall, Stored, column_parts, sizes_of, stored
 from tiletune.kernels.matmul.teams import plan_teams
+from tiletune.kernels.tile_order import tile_position
 
 # One binary serves all values of these.
 _SIZES = [
@@ -65,6 +67,15 @@ def _load(
 
 
 @triton.jit
+def _rounded(tile, PRECISION: tl.constexpr, TMA: tl.constexpr):
+    """To TF32, which tensor cores would truncate to. The tensor memory accelerator rounds as it loads."""
+    if PRECISION == "tf32" and not TMA:
+        nearest = ((tile.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+        tile = tl.where(tile == tile, nearest, float("nan"))
+    return tile
+
+
+@triton.jit
 def _store(target, acc, bias_ptr, matrix, row, column, extent, VECTOR: tl.constexpr, TMA: tl.constexpr):
     if bias_ptr is not None:
         offs_n = column + tl.arange(0, acc.shape[1])
@@ -86,12 +97,10 @@ def _piece(
     A_TRANSPOSED: tl.constexpr, B_TRANSPOSED: tl.constexpr, VECTOR: tl.constexpr, OUT_VECTOR: tl.constexpr,
     PRECISION: tl.constexpr, TMA: tl.constexpr, TMA_STORE: tl.constexpr, HALVES: tl.constexpr,
 ):  # fmt: skip
-    """Tiles go down `group` rows of tiles and then across, so that those in flight share operands in the cache."""
     tiles_m, tiles_n = tl.cdiv(m, BLOCK_M), tl.cdiv(n, FIRST_N + EXTRA_N)
     layer, tile = piece // (tiles_m * tiles_n), piece % (tiles_m * tiles_n)
-    top, within = tile // (group * tiles_n) * group, tile % (group * tiles_n)
-    height = tl.minimum(tiles_m - top, group)
-    row, column = (top + within % height) * BLOCK_M, within // height * (FIRST_N + EXTRA_N)
+    down, across = tile_position(tile, tiles_m, tiles_n, group)
+    row, column = down * BLOCK_M, across * (FIRST_N + EXTRA_N)
     matrix, start = layer % batch, layer // batch * steps
 
     acc = tl.zeros([BLOCK_M, FIRST_N], tl.float32)
@@ -105,9 +114,10 @@ def _piece(
             more = _load(
                 b_extra, matrix, depth, column + FIRST_N, b_extent, BLOCK_K, EXTRA_N, B_TRANSPOSED, VECTOR, TMA
             )
-        acc = tl.dot(x, w, acc, input_precision=PRECISION)
+        x = _rounded(x, PRECISION, TMA)
+        acc = tl.dot(x, _rounded(w, PRECISION, TMA), acc, input_precision=PRECISION)
         if EXTRA_N:
-            extra = tl.dot(x, more, extra, input_precision=PRECISION)
+            extra = tl.dot(x, _rounded(more, PRECISION, TMA), extra, input_precision=PRECISION)
 
     if HALVES:  # half the shared memory, which leaves room for another stage
         left, right = tl.split(tl.permute(tl.reshape(acc, [BLOCK_M, 2, FIRST_N // 2]), [0, 2, 1]))
@@ -171,10 +181,11 @@ def matmul_sum(
     tl.store(out_ptr + at, total.to(out_ptr.dtype.element_ty), mask=at < count)
 
 
-def _descriptor(base: Spec, matrices: int, layout: Stored, *block: int) -> Descriptor:
+def _descriptor(base: Spec, matrices: int, layout: Stored, *block: int, tf32: bool = False) -> Descriptor:
     shape, strides = (matrices, layout.rows, layout.columns), (layout.step, layout.pitch, 1)
     first = 0 if matrices > 1 and layout.step else 1
-    return Descriptor(base, shape[first:], strides[first:], (1, *block[:: -1 if layout.transposed else 1])[first:])
+    ordered = (1, *block[:: -1 if layout.transposed else 1])
+    return Descriptor(base, shape[first:], strides[first:], ordered[first:], tf32)
 
 
 def _addressable(call: ProductCall) -> bool:
@@ -216,9 +227,9 @@ def plan_tiles(call: ProductCall, config: Config, device: Device) -> Plan:
         "WIDE": max(a.pitch, b.pitch, n) > _NARROW, "OVERLAP": "launch_pdl" in options, "EARLY": config.get("EARLY"),
     }  # fmt: skip
     if tma:
-        args["a"] = _descriptor(call.a, batch, a, block_m, block_k)
-        args["b"] = _descriptor(call.b, batch, b, block_k, first_n)
-        args["b_extra"] = _descriptor(call.b, batch, b, block_k, extra_n) if extra_n else None
+        operand = partial(_descriptor, tf32=call.tf32)
+        args["a"], args["b"] = operand(call.a, batch, a, block_m, block_k), operand(call.b, batch, b, block_k, first_n)
+        args["b_extra"] = operand(call.b, batch, b, block_k, extra_n) if extra_n else None
     if tma_store:
         layout = Stored(m, n, n, m * n, False)
         args["out"] = _descriptor(

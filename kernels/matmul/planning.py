@@ -1,4 +1,4 @@
-"""The plan of a matmul call: the kernel's, unless that would meet a fault in NVIDIA's driver.
+"""The plan of a matmul call: that of its variant, unless that cannot address the operands.
 
 From sm_100 on, the driver may encode a wrong tensor map for a tensor that is not dense, and the kernel then
 makes an illegal memory access. Triton corrects the map from 3.7 on: github.com/triton-lang/triton/issues/10442.
@@ -6,19 +6,46 @@ makes an illegal memory access. Triton corrects the map from 3.7 on: github.com/
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import triton
 
 from space.device import Device
 from space.knobs import Config
 from space.plan import Plan
+from tiletune.kernels.fused_linear.layout import LONGEST_PITCH, FusedCall, addressable
+from tiletune.kernels.fused_linear.planning import plan as fused_plan
 from tiletune.kernels.matmul.kernel import plan as kernel_plan
 from tiletune.kernels.matmul.layout import ProductCall, sizes_of, stored
 
+# In place of fused_linear's variants, for operands that those cannot address.
+_PLAIN: Config = {
+    "variant": "plain", "BLOCK_M": 64, "BLOCK_N": 64, "BLOCK_K": 32, "SPLITS": 1, "GROUP": 8, "PERSIST": 0,
+    "HALVES": False, "num_stages": 3, "num_warps": 4,
+}  # fmt: skip
+
 
 def plan(call: ProductCall, config: Config, device: Device) -> Plan:
+    if config["variant"] in ("row", "fitted"):
+        if _suits(fused := _as_fused(call), config):
+            return fused_plan(fused, config, device)
+        config = _PLAIN
     if config["variant"] == "tma" and device.capability >= 100 and not (_triton_corrects_maps() or _is_dense(call)):
         config = {**config, "variant": "plain"}
     return kernel_plan(call, config, device)
+
+
+def _as_fused(call: ProductCall) -> FusedCall:
+    b = call.b
+    weight = replace(b, shape=b.shape[::-1], strides=(b.stride(1), b.stride(0)))
+    return FusedCall(call.a, [weight], [call.bias] if call.bias else [])
+
+
+def _suits(call: FusedCall, config: Config) -> bool:
+    if config["variant"] == "fitted":
+        return addressable(call)
+    (weight,) = call.weights
+    return max(weight.shape[1], *weight.strides) <= LONGEST_PITCH and weight.shape[0] < 2**29
 
 
 def _triton_corrects_maps() -> bool:

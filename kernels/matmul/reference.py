@@ -29,7 +29,7 @@ def inputs(workload: Workload, like: ProductCall, device: Any) -> Iterator[Produ
 def reference(call: ProductCall) -> tuple[Tensor, Tensor]:
     a, b, limits = call.a.double(), call.b.double(), torch.finfo(call.a.dtype)
     result = a @ b if call.bias is None else a @ b + call.bias
-    # Tensor cores truncate as they add, so their errors grow with k and do not cancel. TF32 truncates operands too.
+    # Tensor cores truncate as they add, so their errors grow with k and do not cancel. TF32 rounds operands too.
     size = (a.square() @ b.square()).sqrt() + result.abs()
     per_size = (a.shape[-1] + 64) * 2**-25 + (2**-8 if call.tf32 else 0)
     return result, size * per_size + (result.abs() + limits.tiny) * limits.eps

@@ -12,14 +12,17 @@ from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
-from space.configs import Constraint, Space
+from space.configs import Constraint, Space, Variants
 from space.device import Device
 from space.errors import InputError
 from space.knobs import Config, ConfigKey, Knob, Ordered, Value, next_power_of_two, powers_of_two
 from space.operator import Collected, Operator
 from space.plan import Spec
-from space.task import Work
+from space.task import Work, make_workload
 from space.workload import TORCH_DTYPES, Field, Shape, Workload, dtype_bytes
+from tiletune.kernels.fused_linear.fitted_space import Product, fitted_space, has_fitted
+from tiletune.kernels.fused_linear.space import OPERATOR as FUSED
+from tiletune.kernels.fused_linear.space import row_space
 from tiletune.kernels.matmul.layout import ProductCall, column_parts, team_parts
 from tiletune.kernels.real_models import draw_count, draw_transformer
 
@@ -37,8 +40,8 @@ FIELDS: tuple[Field, ...] = (
 # The products of one layer of an 8B language model, as n and k.
 _PROJECTIONS = {"qkv": (6144, 4096), "out": (4096, 4096), "up": (14336, 4096), "down": (4096, 14336)}
 _TOKENS = {
-    "qkv": (1, 16, 128, 1024, 4096),
-    "out": (1, 32, 256, 1024),
+    "qkv": (1, 16, 128, 300, 1024, 4096),
+    "out": (1, 32, 256, 1024, 1500),
     "up": (1, 64, 256, 2048),
     "down": (1, 64, 512, 4096),
 }
@@ -71,6 +74,7 @@ def work(workload: Workload) -> Work:
 
 
 _WIDTHS = (16, 32, 48, 64, 96, 112, 128, 160, 192, 256)
+_FUSED = "row", "fitted"  # the variants that run fused_linear's kernels
 _MOST_SCRATCH = 256 << 20
 _TEAM_TILES = (128, 256), (128, 192), (128, 128), (128, 96), (128, 48), (64, 112), (64, 128), (64, 96), (64, 32)
 _TEAM_SUMS = {1: 160, 2: 160, 3: 96}  # that a thread has registers for, by the number of teams
@@ -120,7 +124,23 @@ def _has_teams(workload: Workload, device: Device) -> bool:
     return device.capability // 10 == 9 and shape["dtype"] != "f32" and batch == 1 and min(m, n, k) > 32 and aligned
 
 
+def _as_fused(workload: Workload, device: Device) -> Workload | None:
+    """The same work as fused_linear's, if its `row` or `fitted` variant can do it."""
+    (batch, m, n, k), shape = product_sizes(workload), workload.shape
+    fitted = shape["dtype"] != "f32" and has_fitted(Product(m, n, k), device)
+    if batch > 1 or shape["layout"] not in ("nt", "nn") or not (m == 1 or fitted):
+        return None
+    return make_workload(FUSED, {name: shape[name] for name in ("m", "n", "k", "layout", "dtype", "bias")})
+
+
 def space(workload: Workload, device: Device) -> Space:
+    (_, m, n, k), own = product_sizes(workload), _tile_space(workload, device)
+    if not (fused := _as_fused(workload, device)):
+        return own
+    return Variants(own, row_space(fused, device) if m == 1 else fitted_space(Product(m, n, k), device))
+
+
+def _tile_space(workload: Workload, device: Device) -> Space:
     (batch, m, n, k), shape = product_sizes(workload), workload.shape
     item, has_tma = dtype_bytes(str(shape["dtype"])), device.capability >= 90 or device.arch == "cpu"
     cores = item == 2 or bool(shape["tf32"])  # tensor cores
@@ -207,10 +227,17 @@ def space(workload: Workload, device: Device) -> Space:
 
 
 def promising(workload: Workload, device: Device) -> Iterator[Config]:
+    """Guesses of each kind take turns."""
+    fused = _as_fused(workload, device)
+    borrowed = FUSED.promising(fused, device) if fused else ()
+    return filter(None, itertools.chain(*itertools.zip_longest(_team_guesses(workload, device), borrowed)))
+
+
+def _team_guesses(workload: Workload, device: Device) -> Iterator[Config]:
     """Teams' tiles with their deepest pipelines, from the least traffic in shared memory to the most."""
     if not _has_teams(workload, device):
         return
-    (_, m, n, _), valid, wishes = product_sizes(workload), space(workload, device), list[dict[str, Value]]()
+    (_, m, n, _), valid, wishes = product_sizes(workload), _tile_space(workload, device), list[dict[str, Value]]()
     for block_m, block_n in _TEAM_TILES:
         tiles = -(-m // block_m) * -(-n // block_n)
         # An early start scatters programs that would share a weight's loads, and crowds some multiprocessors.
@@ -229,9 +256,9 @@ def promising(workload: Workload, device: Device) -> Iterator[Config]:
 
 def default(workload: Workload, device: Device) -> Config:
     """Without teams, the largest tile that gives most of the GPU work, with as many stages as fit."""
-    if teams := next(promising(workload, device), None):
+    if teams := next(_team_guesses(workload, device), None):
         return teams
-    (batch, m, n, _), valid = product_sizes(workload), space(workload, device)
+    (batch, m, n, _), valid = product_sizes(workload), _tile_space(workload, device)
     item = dtype_bytes(str(workload.shape["dtype"]))
     tiles = [(128, 256)] * (device.capability >= 90 and item == 2) + [(128, 128), (128, 64), (64, 64), (64, 32)]
     for block_m, block_n in tiles:
@@ -246,6 +273,8 @@ def default(workload: Workload, device: Device) -> Config:
 
 
 def features(workload: Workload, device: Device, config: Config) -> dict[str, float]:
+    if config["variant"] in _FUSED and (fused := _as_fused(workload, device)):
+        return FUSED.features(fused, device, config)
     t, total, (batch, m, n, _) = tiling(workload, device, config), work(workload), product_sizes(workload)
     block_m, block_k = int(config["BLOCK_M"]), int(config["BLOCK_K"])
     units, registers = device.units or 64, min(255, t.sums + 48)
@@ -293,12 +322,17 @@ def draw(rng: random.Random) -> Shape:
     return {"m": m, "n": n, "k": k, "bias": rng.random() < 0.3, **types}
 
 
+# From the hash of today's source to that of an earlier one with the same machine code, TF32's rounding aside. So what
+# was measured and tuned with that one still holds. Any edit to the kernels ends this.
+_SAME_BINARIES = {"4a7900a1e8fe": "f8d50e1c27b4", "a13df18b66f0": "7b83be75d815"}
+
+
 class Matmul(Operator):
     name = "matmul"
     fields = FIELDS
     workloads = WORKLOADS
     vendors_in = "tiletune.bench.products.vendor"
-    hashed = "kernel.py", "layout.py", "teams.py"
+    hashed = "kernel.py", "layout.py", "teams.py", "../hopper.py", "../tile_order.py"
     planned_in = ".planning"
     aliases = ("linear",)
     opt_in = True  # at a shape that was not tuned, PyTorch's products are often faster
@@ -319,6 +353,11 @@ class Matmul(Operator):
 
     def planner(self, config: Config) -> str:
         return "plan" if config.get("variant") == "teams" else "plan_tiles"
+
+    def kernel_hash(self, config: Config) -> str:
+        if config.get("variant") in _FUSED:
+            return FUSED.kernel_hash(config)
+        return _SAME_BINARIES.get(own := super().kernel_hash(config), own)
 
     def describe(self, workload: Workload) -> ProductCall:
         (batch, m, n, k), shape = product_sizes(workload), workload.shape

@@ -11,9 +11,7 @@ It is written in Gluon because Triton 3.6's own warp specialization gave wrong e
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -24,40 +22,29 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from space.device import Device
 from space.knobs import Config
 from space.plan import Descriptor, Launch, Plan, Spec, cdiv
+from tiletune.kernels.hopper import Swizzled, advance, copy_in, copy_out
 from tiletune.kernels.matmul.layout import ProductCall, Stored, sizes_of, stored, team_parts
-
-# Triton renamed these after 3.6.
-_copy_in = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-_copy_out = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+from tiletune.kernels.tile_order import tile_position
 
 
 @gluon.jit
 def _corner(tile, grid, HEIGHT: gl.constexpr):
-    """The tile's first row, and how many tiles lie to its left. Tiles go down `group` rows of tiles and then across."""
-    tiles_m, tiles_n, _, group, _, _ = grid
-    top, within = tile // (group * tiles_n) * group, tile % (group * tiles_n)
-    height = gl.minimum(tiles_m - top, group)
-    return (top + within % height) * HEIGHT, within // height
-
-
-@gluon.jit
-def _advance(stage, phase, STAGES: gl.constexpr):
-    wraps = stage == STAGES - 1
-    return gl.where(wraps, 0, stage + 1), gl.where(wraps, phase ^ 1, phase)
+    """The tile's first row, and how many tiles lie to its left."""
+    down, across = tile_position(tile, grid[0], grid[1], grid[3])
+    return down * HEIGHT, across
 
 
 @gluon.jit
 def _fetch(source, row, column, barrier, buffer, TRANSPOSED: gl.constexpr):
     """Where tiles are padded, `column` counts tiles."""
     if len(source.block_shape) == 2:
-        _copy_in(source, [column, row] if TRANSPOSED else [row, column], barrier, buffer)
+        copy_in(source, [column, row] if TRANSPOSED else [row, column], barrier, buffer)
     else:
-        _copy_in(source, [column, 0, row] if TRANSPOSED else [row, column, 0], barrier, buffer)
+        copy_in(source, [column, 0, row] if TRANSPOSED else [row, column, 0], barrier, buffer)
 
 
 @gluon.jit
@@ -90,7 +77,7 @@ def _feed(
                 _fetch(b_extra, depth, column + FIRST_N, landed, extras.index(stage), B_TRANSPOSED)
             for team in gl.static_range(TEAMS):
                 _fetch(a, row + team * ROWS, depth, landed, xs.index(stage * TEAMS + team), A_TRANSPOSED)
-            stage, phase = _advance(stage, phase, full.shape[0])
+            stage, phase = advance(stage, phase, full.shape[0])
 
 
 @gluon.jit
@@ -110,7 +97,7 @@ def _finished(acc, bias_ptr, column, n, DTYPE: gl.constexpr):
 def _put(target, buffer, values, row, across, width, OFFSET: gl.constexpr):
     _operand(buffer, False).store(values)
     fence_async_shared()
-    _copy_out(target, [row, across, OFFSET] if len(buffer.shape) == 3 else [row, across * width + OFFSET], buffer)
+    copy_out(target, [row, across, OFFSET] if len(buffer.shape) == 3 else [row, across * width + OFFSET], buffer)
 
 
 @gluon.jit
@@ -139,7 +126,7 @@ def _multiply(
                 acc = warpgroup_mma_wait(1, (acc,))
             mbarrier.arrive(empty.index(read), pred=step > 0)  # only the step before has ended
             read = stage
-            stage, phase = _advance(stage, phase, full.shape[0])
+            stage, phase = advance(stage, phase, full.shape[0])
         if EXTRA_N:
             acc, extra = warpgroup_mma_wait(0, (acc, extra))
         else:
@@ -213,27 +200,16 @@ def matmul_teams(
         ], [4, 4, 1], [152, 152, 40])  # fmt: skip
 
 
-@dataclass(frozen=True)
-class _Swizzled(Descriptor):
-    """Gluon's descriptors also say how a block lies in shared memory."""
-
-    def over(self, tensor: Any) -> Any:
-        layout = gl.NVMMASharedLayout.get_default_for(list(self.block), gl.float16)  # only its width counts
-        return TensorDescriptor(tensor, list(self.shape), list(self.strides), list(self.block), layout)
-
-
 def _swizzled(base: Spec, layout: Stored, *block: int) -> Descriptor | None:
     ordered = block[:: -1 if layout.transposed else 1]
-    return _Swizzled(base, (layout.rows, layout.columns), (layout.pitch, 1), ordered) if all(block) else None
+    return Swizzled(base, (layout.rows, layout.columns), (layout.pitch, 1), ordered) if all(block) else None
 
 
 def _padded(width: int, base: Spec, layout: Stored, height: int, columns: int) -> Descriptor:
     if layout.transposed:
         shape, strides = (layout.rows // width, width, layout.columns), (width * layout.pitch, layout.pitch, 1)
-        return _Swizzled(base, shape, strides, (1, columns, height))
-    return _Swizzled(
-        base, (layout.rows, layout.columns // width, width), (layout.pitch, width, 1), (height, 1, columns)
-    )
+        return Swizzled(base, shape, strides, (1, columns, height))
+    return Swizzled(base, (layout.rows, layout.columns // width, width), (layout.pitch, width, 1), (height, 1, columns))
 
 
 def plan_teams(call: ProductCall, config: Config, device: Device) -> Plan:

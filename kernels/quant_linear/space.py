@@ -53,7 +53,7 @@ _KERNELS = Path(__file__).parents[1]
 _JOINED = [f"fused_quant_linear/{name}.py" for name in ("kernel", "sums", "dense", "layout")]
 _JOINED_USES = (  # hashed apart, since these define some of the same names
     [f"quant_linear/{name}.py" for name in ("kernel", "layout", "formats", "decoding")],
-    ["fused_linear/kernel.py", "folding.py"],
+    ["fused_linear/kernel.py", "fused_linear/joined.py", "folding.py", "tile_order.py"],
 )
 _OTHER_KERNELS = 200.0  # a distance
 

@@ -195,9 +195,10 @@ def _described(descriptor: Descriptor, layout: dict[str, Any]) -> Iterator[tuple
     base, shape, strides = descriptor.base, descriptor.shape, descriptor.strides
     arrays = (64, shape), (64, [stride * base.itemsize for stride in strides]), (32, layout["block_size"])
     listed = ", ".join(f"(const cuuint{bits}_t[]){{{', '.join(map(_text, each[::-1]))}}}" for bits, each in arrays)
+    kind = "CU_TENSOR_MAP_DATA_TYPE_" + ("TFLOAT32" if descriptor.tf32 else f"UINT{8 * base.itemsize}")
     yield (
         "CUtensorMap ",
-        f"tensor_map(&status, {base.name}, {base.itemsize}, {len(shape)}, {listed}, {layout['swizzle']})",
+        f"tensor_map(&status, {base.name}, {kind}, {len(shape)}, {listed}, {layout['swizzle']})",
     )
     yield from [("int32_t ", _text(size)) for size in shape] + [("int64_t ", _text(stride)) for stride in strides]
 

@@ -15,6 +15,8 @@ from typing import Any
 
 from space.device import Device
 
+_TF32_TENSOR_MAP = 11  # the driver's CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+
 
 @dataclass(frozen=True)
 class Binary:
@@ -149,6 +151,14 @@ def rebased(fields: Mapping[str, Any], kind: type, tensor: Any) -> Any:
     descriptor: Any = object.__new__(kind)
     descriptor.__dict__.update(fields, base=tensor)
     return descriptor
+
+
+def round_to_tf32(binary: Any, descriptors: Sequence[bool]) -> None:
+    """Makes its launches map those of its descriptors as TF32. Triton has a flag for that only from 3.7 on."""
+    if any(descriptors):
+        for layout, rounds in zip(binary.metadata.tensordesc_meta or (), descriptors, strict=False):
+            if rounds:
+                layout["elem_type"] = _TF32_TENSOR_MAP
 
 
 def is_jit(value: Any) -> bool:

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from space.configs import Constraint, ListedSpace, Space
+from space.configs import Constraint, ListedSpace, Space, Variants
 from space.errors import InputError
 from space.knobs import Knob, Ordered, config_key
 
@@ -109,3 +109,21 @@ def test_a_listed_space_has_nothing_else():
     assert space.neighbours({"a": 1, "b": "x"}) == [{"a": 2, "b": "x"}]
     assert {"a": 1, "b": "y"} not in space
     assert space.closest({"a": 9, "b": "y"}) == {"a": 2, "b": "y"}
+
+
+def test_variants_keep_their_own_values_and_constraints():
+    small = Space([Knob("variant", ("a", "b")), Ordered("BLOCK", (1, 2)), Knob("X", (0, 1), when=("variant", ("b",)))])
+    large = Space(
+        [Knob("variant", ("c",)), Ordered("BLOCK", (2, 4, 8))], [Constraint("not 4", lambda c: c["BLOCK"] != 4)]
+    )
+    both = Variants(small, large)
+    assert list(both) == [*small, *large] and len(both.sample(random.Random(0), 99)) == 8
+    assert [(knob.values, knob.when) for knob in both.knobs[1:]] == [
+        ((1, 2, 4, 8), None),
+        ((0, 1), ("variant", ("b",))),
+    ]
+    assert "one of 1, 2" in both.violation({"variant": "a", "BLOCK": 8})
+    assert both.violation({"variant": "c", "BLOCK": 4}) == "not 4"
+    assert both.closest({"variant": "a", "BLOCK": 8}) == {"variant": "a", "BLOCK": 2}
+    assert both.closest({"variant": "a", "BLOCK": 1}, {"BLOCK": 8}) == {"variant": "c", "BLOCK": 8}
+    assert {"variant": "c", "BLOCK": 2} in both.neighbours({"variant": "a", "BLOCK": 2})

@@ -37,8 +37,7 @@ from tiletune.backend.nodes import (
 )
 from tiletune.backend.norms import norm_before
 from tiletune.backend.rewriter import Rewriter, custom_op
-from tiletune.kernels.fused_linear.layout import MOST_WEIGHTS, FusedCall
-from tiletune.kernels.fused_linear.space import FEW_ROWS
+from tiletune.kernels.fused_linear.layout import FEW_ROWS, MOST_WEIGHTS, FusedCall
 from tiletune.kernels.fused_quant_linear.layout import FusedQuantCall
 from tiletune.kernels.quant_linear.layout import QuantCall
 from tiletune.kernels.tensors import FLOAT_TYPES

@@ -13,11 +13,14 @@ from torch.testing import assert_close
 import tiletune
 from search.measure.plan_timer import compare
 from space.device import find_device
+from space.launcher import make_launcher
+from space.plan import describe
 from space.select.database import open_database
 from space.select.resolver import Resolver
 from space.task import make_workload, parse_workload
 from tests.support import DEVICE, ON_GPU, ROOT, WHERE, compiled, launcher, overridden, python
 from tiletune.kernels.matmul import kernel, teams
+from tiletune.kernels.matmul.layout import ProductCall
 from tiletune.kernels.matmul.space import OPERATOR
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
@@ -86,6 +89,26 @@ def test_tf32_only_where_pytorchs_setting_allows_it(matmul, precision):
     assert exact == (precision == "highest") or (exact and not ON_GPU)
 
 
+@pytest.mark.parametrize("variant", ["plain", pytest.param("tma", marks=pytest.mark.gpu)])
+def test_tf32_rounds_its_operands_and_keeps_nan(variant):
+    a = torch.eye(64, device=WHERE) * (1 + 3 * 2**-12)
+    a[1].view(torch.int32)[1] = 2**31 - 1  # a NaN that rounding would carry out of
+    call, workload = ProductCall(a, a.nan_to_num(), None, True), parse_workload(OPERATOR, "tf32,m=64,n=64,k=64")
+    device = DEVICE if ON_GPU else find_device("H100")
+    config = OPERATOR.space(workload, device).closest(OPERATOR.default(workload, device), {"variant": variant})
+    plan = OPERATOR.plan(describe(call), config, device if ON_GPU else find_device("A100"))
+    result = make_launcher(plan, describe(call), WHERE)(call)
+    assert result[0, 0] == (1 + 2**-10) ** 2 and result[1, 1].isnan()
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_one_row_with_a_bias_and_gaps_in_the_weight(transposed):
+    x, bias, weight = randn(1, 1, 40), randn(9), randn(40, 12).t()[:9] if transposed else randn(9, 50)[:, 3:43]
+    with tiletune.override("matmul", {"variant": "row"}):
+        assert_close(tiletune.linear(x, weight, bias), F.linear(x, weight, bias), **CLOSE)
+    assert tiletune.decisions()[-1].config["variant"] == "row"
+
+
 @pytest.mark.parametrize("wrap", [lambda function: function, compiled], ids=["eager", "compiled"])
 def test_linear_and_its_gradients(wrap):
     leaves, linear = [each.requires_grad_() for each in (randn(2, 5, 24), randn(8, 24), randn(8))], tiletune.linear
@@ -111,7 +134,7 @@ def test_invalid_calls_raise_what_pytorch_raises(left, right):
 
 
 def test_other_gpus_get_only_the_plain_variant():
-    for gpu, variants in (("H100", ("tma", "teams", "plain")), ("A100", ("plain",)), ("MI300X", ("plain",))):
+    for gpu, variants in (("H100", ("tma", "teams", "plain", "fitted")), ("A100", ("plain",)), ("MI300X", ("plain",))):
         assert OPERATOR.space(parse_workload(OPERATOR), find_device(gpu)).knobs[0].values == variants
 
 
