@@ -50,7 +50,7 @@ class Collector:
     gpu: Gpu
     folder: Path
     scale: float = 1.0
-    only: Sequence[str] = ()  # the workloads whose final rounds may be run again, if not all
+    only: Sequence[str] = ()  # if given, the other workloads keep the logs that they have, and get no more
     verdicts: dict[str, list[Schedule]] = field(default_factory=dict)  # by workload name, oldest first
 
     def collect(self, elsewhere: Sequence[Schedule]) -> list[Schedule]:
@@ -135,9 +135,10 @@ class Collector:
         path = self.folder / setup.device.slug / f"{name}.{stage}.jsonl.gz"
         fitting = filter(None, (fitted(self.op, config, workload.shape, setup.device) for config in listed))
         wanted = {config_key(config): config for config in fitting}
-        if not is_current(
-            path, self.op, workload, wanted if stage == "final" and name in (self.only or [name]) else {}
-        ):
+        is_kept = self.only and name not in self.only
+        if is_kept and name in self.verdicts and not path.exists():
+            return
+        if not is_current(path, self.op, workload, wanted if stage == "final" and not is_kept else {}):
             runner = self.gpu.runner(task := Task(self.op, workload))
             sampler = make_sampler(strategy, task, runner.space, setup.device, models=models())
             for config in first:
@@ -162,11 +163,12 @@ def _with_whole_cost(verdicts: Sequence[Schedule]) -> Schedule:
 @click.option("--shapes", type=click.IntRange(0), help="To survey. The default is 200, or 500 for a product.")
 @click.option("--time", "duration", metavar="90s", help="Survey no further shape after this long.")
 @click.option("--only", multiple=True, metavar="WORKLOAD", help="Leave the other workloads' current logs as they are.")
-def collect(op_name: str, only: tuple[str, ...], shapes: int | None, duration: str | None) -> None:
+@click.option("--scale", type=click.FloatRange(0, min_open=True), default=1.0, help="Times the usual number of trials.")
+def collect(op_name: str, only: tuple[str, ...], scale: float, shapes: int | None, duration: str | None) -> None:
     """Search an operator's named workloads for its shipped schedules, and survey drawn shapes for its predictor."""
     op, deadline = find_operator(op_name), time.monotonic() + (parse_duration(duration) if duration else math.inf)
     with Gpu() as gpu:
-        path, collector = shipped_schedules(op.name), Collector(op, gpu, SHIPPED / "runs" / op.name, only=only)
+        path, collector = shipped_schedules(op.name), Collector(op, gpu, SHIPPED / "runs" / op.name, scale, only)
         shipped = read_schedules(path) if path.exists() else []
         elsewhere = [each for each in shipped if not each.device.same_model(gpu.setup.device)]
         here = collector.collect(elsewhere)

@@ -17,7 +17,8 @@ def whole(folder: Path) -> str:
     documents = raw.read(folder, "whole")
     rows = [(short(each["gpu"]), *_model_row(*model)) for each in documents for model in each["results"].items()]
     header = "GPU", "model", "clock", "tiletune µs", "default", "max-autotune", "speedup"
-    return with_origin(table((*header, "first call over max-autotune's", "error over eager's"), rows), documents)
+    costs = "tuning, s", "first call over max-autotune's", "error over eager's"
+    return with_origin(table((*header, *costs), rows), documents)
 
 
 def _model_row(model: str, result: dict[str, Any]) -> tuple[str, ...]:
@@ -25,21 +26,26 @@ def _model_row(model: str, result: dict[str, Any]) -> tuple[str, ...]:
     ours, clock = facts["tiletune"], "device" if facts["tiletune"]["device_us"] else "wall"
     own, *others = (facts[name][f"{clock}_us"] for name in ("tiletune", *_RIVALS))
     first_call = f"{ours['first_call_s'] / facts['max-autotune']['first_call_s']:.2f}"
-    error = "" if ours["error"] is None else f"{ours['error'] / facts['eager']['error']:.2f}"
+    error = "" if "error" not in ours else f"{ours['error'] / facts['eager']['error']:.2f}"
     times = (f"{time_us:,.0f}" for time_us in (own, *others))
-    return (
-        model,
-        clock,
-        *times,
-        f"{min(others) / own:.2f}x",
-        first_call if result["compiled_together"] == 1 else "",
-        error,
-    )
+    tuning = f"{result['tuning']['seconds']}" if result["tuning"] else ""
+    return model, clock, *times, f"{min(others) / own:.2f}x", tuning, first_call, error
+
+
+def ragged(folder: Path) -> str:
+    documents, rows = raw.read(folder, "ragged"), []
+    for document in documents:
+        for each in document["results"]:
+            sizes, config = " × ".join(str(each[size]) for size in "mnk"), each["config"]
+            winner = f"`{config['variant']}`, {config['BLOCK_M']} × {config['BLOCK_N']}"
+            times = f"{each['time_us']:.1f}", f"{each['cublas_us']:.1f}", f"{each['cublas_us'] / each['time_us']:.2f}x"
+            rows.append((short(document["gpu"]), sizes, winner, *times))
+    return with_origin(table(("GPU", "m × n × k", "winner", "tiletune µs", "cuBLAS µs", "speedup"), rows), documents)
 
 
 def decoding() -> str:
     rows = []
-    for op in map(find_operator, ("fused_linear", "attention")):
+    for op in map(find_operator, ("fused_linear", "attention", "cached_attention")):
         names = {parse_workload(op, name): name for name in op.workloads}
         for each in read_schedules(shipped_schedules(op.name)):
             assert each.time_us and each.rival

@@ -31,6 +31,7 @@ def generated(folder: Path = raw.FOLDER) -> dict[Path, str]:
         "dispatch": partial(tuners.dispatch, folder),
         "eager": partial(tuners.eager, folder),
         "whole": partial(models.whole, folder),
+        "ragged": partial(models.ragged, folder),
         "decoding": models.decoding,
         "judge": partial(models.judge, folder),
         "held-out": replays.held_out,

@@ -1,15 +1,18 @@
-"""Whole models under backend="tiletune", beside eager PyTorch and torch.compile's default and max-autotune.
+"""Whole models under backend="tiletune", beside torch.compile's default and max-autotune.
 
 python -m benchmarks.whole [MODEL ...] [--tune 60] [--together 1]
 """
 
+import json
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 import traceback
-from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -20,68 +23,80 @@ from benchmarks import raw
 from benchmarks.whole.architectures import CASES
 from benchmarks.whole.contender import COMPILING, Remote
 from search.measure.measurer import in_turns
+from search.workers.gpu_lock import gpu_lock
 
-ROUNDS = 7
+ROUNDS, TRIALS_A_TASK = 7, 20
 Contenders = dict[str, Remote]
+_ENVIRONMENT = dict(os.environ)
+_searches = threading.Semaphore(2)  # more at once would spend their time waiting for the GPU
 
 
-def tuned(ours: Remote, folder: Path, seconds: int) -> None:
+def tuned(ours: Remote, folder: Path, seconds: int) -> dict[str, Any]:
+    """What the search took. `seconds` does not limit its final rounds."""
     tasks, schedules = folder / "tasks.json", folder / "schedules.json"
     ours.record(tasks).result()
-    command = [sys.executable, "-m", "search.tune", "--workloads", tasks, "--time", f"{seconds}s", "--out", schedules]
-    subprocess.run(command, env=os.environ | {"TILETUNE_HOME": str(folder / "home")}, check=True, stdout=sys.stderr)
-    if ours.load(schedules).result():
-        ours.compile()
+    trials = TRIALS_A_TASK * len(json.loads(tasks.read_text(encoding="utf-8"))["workloads"])
+    command = [sys.executable, "-m", "search.tune", "--workloads", str(tasks), "--out", str(schedules), "--json"]
+    command += [f"--time={seconds}s", f"--trials={trials}"]
+    with _searches:
+        began = time.monotonic()
+        done = subprocess.run(
+            command, env=_ENVIRONMENT | {"TILETUNE_HOME": str(folder / "home")}, stdout=subprocess.PIPE
+        )
+        took = round(time.monotonic() - began)
+    results = json.loads(done.stdout or "{}").get("results", [])
+    if results:
+        ours.load(schedules).result()
+    return {"seconds": took, "tasks": len(results), "trials": sum(each["trials"] for each in results)}
 
 
-def measured(contenders: Contenders, first_calls: dict[str, float]) -> dict[str, Any]:
-    """One contender runs at a time, in alternating rounds."""
+def measured(contenders: Contenders) -> dict[str, Any]:
+    """One contender runs at a time, in alternating rounds. Errors are against eager PyTorch in f32."""
     results = {name: each.prepare().result() for name, each in contenders.items()}
-    exact, facts = contenders["eager"].exact().result(), {}
     readings: dict[str, list[tuple[Any, float]]] = {name: [] for name in contenders}
     for turn in range(ROUNDS):
         for name, each in in_turns(list(contenders.items()), turn):
-            if name != "eager" or exact is not None or turn < 2:  # an eager generation takes seconds
-                readings[name].append((each.device_us().result(), each.wall_us().result()))
+            readings[name].append((each.device_us().result(), each.wall_us().result()))
+    facts: dict[str, Any] = {"eager": {}}
     for name, taken in readings.items():
         device, wall = (None if None in own else round(statistics.median(own), 1) for own in zip(*taken, strict=True))
-        error = None if exact is None else float(np.linalg.norm(results[name] - exact) / np.linalg.norm(exact))
-        facts[name] = {"device_us": device, "wall_us": wall, "first_call_s": first_calls[name], "error": error}
+        facts[name] = {"device_us": device, "wall_us": wall}
+    if eager := contenders["default"].eager().result():
+        results["eager"], exact = eager
+        for name, result in results.items():
+            facts[name]["error"] = float(np.linalg.norm(result - exact) / np.linalg.norm(exact))
     return facts
 
 
-def run_together(names: Sequence[str], options: Any, folder: Path, results: dict[str, Any]) -> None:
-    """These models' contenders compile at once, on equal shares of the cores, if there are several models."""
-    cores = len(os.sched_getaffinity(0))
-    threads = cores if options.together == 1 else max(1, 2 * cores // (3 * len(names)))
-    models = {model: {name: Remote(model, name, folder, threads) for name in COMPILING} for model in names}
-    compiles = {}
-    for model, contenders in models.items():
-        for name, each in contenders.items():
-            compiles[model, name] = each.compile()
-            if options.together == 1:
-                compiles[model, name].exception()
-    for future in compiles.values():
-        future.exception()
-    for model, contenders in models.items():
-        try:
-            for each in contenders.values():
-                each.started.result()
-            first_calls = {name: compiles[model, name].result() for name in contenders}
-            if options.tune:
-                tuned(contenders["tiletune"], folder / model, options.tune)
-            facts = measured(contenders, first_calls)
-            results[model] = {"tuned_s": options.tune, "compiled_together": len(names), "contenders": facts}
-            print(model, *(f"  {name}: {each}" for name, each in facts.items()), sep="\n", flush=True)
-            raw.write(options.out, "whole", "python -m benchmarks.whole", options.gpu, results, _PACKAGES)
-            if options.profile:
-                ours = contenders["tiletune"]
-                print(*ours.kernels().result(), *ours.decisions().result(), sep="\n", flush=True)
-        except Exception:  # the other models' compiles are worth keeping
-            traceback.print_exc()
-            options.failed = True
+def run(model: str, options: Any, folder: Path, results: dict[str, Any]) -> bool:
+    """Whether it succeeded. The contenders compile at the same time, each from empty caches."""
+    threads = max(4, len(os.sched_getaffinity(0)) // options.together)
+    contenders = {name: Remote(model, name, folder, threads) for name in COMPILING}
+    try:
+        compiles, ours = {name: each.compile() for name, each in contenders.items()}, contenders["tiletune"]
         for each in contenders.values():
-            each.pool.shutdown(wait=False)
+            each.started.result()
+        if options.together == 1:  # a search would take cores from a rival's first call
+            for future in compiles.values():
+                future.result()
+        tuning = tuned(ours, folder / model, options.tune) if options.tune else None
+        first_calls = {name: future.result() for name, future in compiles.items()}
+        with gpu_lock():
+            facts = measured(contenders)
+            for name, seconds in first_calls.items():
+                facts[name]["first_call_s"] = seconds
+            results[model] = {"tuning": tuning, "together": options.together, "contenders": facts}
+            print(f"{model}, tuned: {tuning}", *(f"  {name}: {each}" for name, each in facts.items()), sep="\n")
+            raw.write(options.out, "whole", "python -m benchmarks.whole", options.gpu, results, _PACKAGES)
+            for name, each in contenders.items() if options.profile else ():
+                print(f"{model}, {name}:", *each.kernels().result(), *each.decisions().result(), sep="\n", flush=True)
+        return True
+    except Exception:  # the other models are worth timing
+        traceback.print_exc()
+        return False
+    finally:
+        for each in contenders.values():
+            each.pool.shutdown()
 
 
 _PACKAGES = (*raw.GPU_PACKAGES, "transformers")
@@ -90,19 +105,21 @@ _PACKAGES = (*raw.GPU_PACKAGES, "transformers")
 def main() -> None:
     parser = raw.parser(__doc__)
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"by default all: {', '.join(CASES)}")
-    parser.add_argument("--tune", type=int, default=60, metavar="SECONDS", help="for each model, or 0 (default: 60)")
-    parser.add_argument("--together", type=int, default=1, metavar="N", help="models that compile at once")
-    parser.add_argument("--profile", action="store_true", help="also print our step's kernels and decisions")
+    parser.add_argument("--tune", type=int, default=60, metavar="SECONDS", help="at most, for each model (default: 60)")
+    parser.add_argument("--together", type=int, default=1, metavar="N", help="models at once. They are timed alone")
+    parser.add_argument("--profile", action="store_true", help="also print each step's kernels, and our decisions")
     options = parser.parse_args()
     if unknown := set(options.models) - CASES.keys():
         parser.error(f"there is no model {unknown.pop()}")
-    names, options.gpu, options.failed = options.models or list(CASES), torch.cuda.get_device_name(), False
+    names, options.gpu = options.models or list(CASES), torch.cuda.get_device_name()
     earlier = [each["results"] for each in raw.read(options.out, "whole") if each["gpu"] == options.gpu]
     results = earlier[0] if earlier and options.models else {}  # naming models measures only those again
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        for at in range(0, len(names), options.together):
-            run_together(names[at : at + options.together], options, Path(folder), results)
-    sys.exit(options.failed)
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        ThreadPoolExecutor(options.together) as pool,
+    ):
+        succeeded = list(pool.map(lambda model: run(model, options, Path(folder), results), names))
+    sys.exit(not all(succeeded))
 
 
 if __name__ == "__main__":

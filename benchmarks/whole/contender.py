@@ -3,9 +3,11 @@
 import importlib
 import multiprocessing
 import os
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,7 +23,6 @@ from tiletune.backend.compiler import compile_graph
 
 # torch.compile's arguments. CUDA graphs are left out because the timer captures every contender in one.
 COMPILING: dict[str, dict[str, Any]] = {
-    "eager": {},
     "default": {"backend": "inductor"},
     "max-autotune": {"backend": "inductor", "mode": "max-autotune-no-cudagraphs"},
     "tiletune": {"backend": compile_graph},
@@ -31,44 +32,56 @@ COMPILING: dict[str, dict[str, Any]] = {
 class Contender:
     def __init__(self, case: str, name: str) -> None:
         torch.set_grad_enabled(False)
-        around_autotuning(importlib.import_module("torch._inductor.runtime.benchmarking"), gpu_lock)
-        self._case, self._compiling = case, COMPILING[name]
-        with gpu_lock():
+        around_autotuning(importlib.import_module("torch._inductor.runtime.benchmarking"), self._alone)
+        self._case, self._compiling, self._waited_s = case, COMPILING[name], 0.0
+        self._is_timed = False  # from then on, the parent process holds the lock
+        with gpu_lock(shared=True):
             self._built = build(case)
             torch.cuda.synchronize()
 
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        began = time.perf_counter()
+        with nullcontext() if self._is_timed else gpu_lock():
+            self._waited_s += time.perf_counter() - began
+            yield
+
     def compile(self) -> float:
-        """The seconds of the first call."""
+        """The seconds of the first call, less those in which another process had the GPU."""
         torch.compiler.reset()
-        self._step, began = self._built.step(**self._compiling), time.perf_counter()
+        self._step, began, self._waited_s = self._built.step(**self._compiling), time.perf_counter(), 0.0
         self._step()
         torch.cuda.synchronize()
-        return round(time.perf_counter() - began, 1)
+        return round(time.perf_counter() - began - self._waited_s, 1)
 
     def record(self, path: Path) -> None:
         with tiletune.record(path):
             self._step()
 
-    def load(self, path: Path) -> bool:
-        """Whether the graph must be compiled again, as it left some call to Inductor for want of a schedule."""
+    def load(self, path: Path) -> None:
+        """Compiles again if a call was left to Inductor for want of a schedule, or a CUDA graph holds the old ones."""
         tiletune.load(path)
-        return any(each.source == "torch" and "to tune" in dict(each.notes) for each in tiletune.decisions())
+        lacking = any(each.source == "torch" and "to tune" in dict(each.notes) for each in tiletune.decisions())
+        if lacking or isinstance(self._built, Generation):
+            self.compile()
+        self._step()
 
     def prepare(self) -> Any:
         """Gives the step's result."""
+        self._is_timed = True
         self._step()
-        capturable = self._compiling and not isinstance(self._built, Generation)
-        self._timer = Timer(lambda _: self._step(), [None] * 2) if capturable else None
+        self._timer = None if isinstance(self._built, Generation) else Timer(lambda _: self._step(), [None] * 2)
         return self._step().double().cpu().numpy()
 
-    def exact(self) -> Any:
-        """The step's result in f32. That of a generation is tokens, which have no error to measure."""
+    def eager(self) -> Any:
+        """The eager step's result, and the same in f32. A generation gives tokens, which have no error to measure."""
         if isinstance(self._built, Generation):
             return None
         torch.backends.cudnn.allow_tf32 = False
-        result = build(self._case, torch.float32).step()().double().cpu().numpy()
+        results = [case.step()().double().cpu().numpy() for case in (self._built, build(self._case, torch.float32))]
         torch.cuda.empty_cache()
-        return result
+        torch.backends.cudnn.allow_tf32 = True
+        return results
 
     def device_us(self) -> float | None:
         return self._timer and self._timer.read(3)
@@ -88,7 +101,7 @@ class Contender:
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
             self._step()
             torch.cuda.synchronize()
-        kernels = [(each.key[:100], each.count, round(each.device_time_total, 1)) for each in trace.key_averages()]
+        kernels = [(each.key[:70], each.count, round(each.device_time_total, 1)) for each in trace.key_averages()]
         return sorted((kernel for kernel in kernels if kernel[2]), key=lambda kernel: -kernel[2])
 
     def decisions(self) -> list[str]:
@@ -103,17 +116,19 @@ class Remote:
         settings = {"TORCHINDUCTOR_CACHE_DIR": own / "inductor", "TRITON_CACHE_DIR": own / "triton"}
         settings |= {"TILETUNE_HOME": own / "home", "TORCHINDUCTOR_COMPILE_THREADS": threads}
         self.pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        before = dict(os.environ)  # Inductor reads these as it is imported
-        os.environ.update({name: str(value) for name, value in settings.items()})
-        self.started = self.pool.submit(_start, case, name)
-        os.environ.clear()
-        os.environ.update(before)
+        with _starting:
+            before = dict(os.environ)  # Inductor reads these as it is imported
+            os.environ.update({name: str(value) for name, value in settings.items()})
+            self.started = self.pool.submit(_start, case, name)
+            os.environ.clear()
+            os.environ.update(before)
 
     def __getattr__(self, method: str) -> Callable[..., Future]:
         return partial(self.pool.submit, _call, method)
 
 
 _own: list[Contender] = []
+_starting = threading.Lock()
 
 
 def _start(case: str, name: str) -> None:

@@ -234,7 +234,7 @@ class Attention(Operator):
     fields = FIELDS
     workloads = WORKLOADS
     borrows_within = CLOSE
-    collected = Collected(first=60, shared=30, alone=30, guided=12)
+    collected = Collected(first=40, shared=10, alone=10, guided=12)
 
     space = staticmethod(space)
     default = staticmethod(default)

@@ -72,7 +72,7 @@ class CachedAttention(Operator):
     writes = ("key_cache", "value_cache")
     hashed = ("../attention/space.py", "../attention/kernel.py", "space.py", "kernel.py")
     borrows_within = CLOSE
-    collected = Collected(first=60, shared=30, alone=30, guided=12)
+    collected = Collected(first=40, shared=10, alone=10, guided=12)
 
     space = staticmethod(space)
 

@@ -289,7 +289,7 @@ class FusedLinear(Operator):
     hashed = "kernel.py", "layout.py", "joined.py", "../folding.py", "../tile_order.py"
     planned_in = ".planning"
     borrows_within = CLOSE
-    collected = Collected(first=60, shared=12, alone=12, guided=30)
+    collected = Collected(first=60, shared=8, alone=8, guided=20)
 
     space = staticmethod(space)
     promising = staticmethod(promising)
