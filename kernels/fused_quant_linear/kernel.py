@@ -1,8 +1,8 @@
 """fused_quant_linear: an input times up to three quantized weights of any formats, with the steps around folded in.
 
 sums.py has the variants `direct` and `staged`, whose programs each take some rows of one weight, or of a gate's two.
-dense.py has the third. Where a product cannot take the input as it is, small launches first apply the norm, and
-convert it to f16.
+dense.py and teams.py have the others. Where a product cannot take the input as it is, small launches first apply the
+norm, and convert it to f16.
 """
 
 import itertools
@@ -17,12 +17,17 @@ from space.knobs import Config, next_power_of_two
 from space.plan import Descriptor, Launch, Plan, Spec, cdiv, launch_options
 from tiletune.kernels.fused_linear.joined import owner, pick, pick_size, store_owned
 from tiletune.kernels.fused_linear.kernel import fused_norm, fused_sum
+from tiletune.kernels.fused_linear.layout import Tile
 from tiletune.kernels.fused_quant_linear.dense import quant_dense, quant_unpack
 from tiletune.kernels.fused_quant_linear.layout import FusedQuantCall, result_columns, weight_rows
 from tiletune.kernels.fused_quant_linear.sums import Split, send_for_weights, weight_sums
+from tiletune.kernels.fused_quant_linear.teams import quant_teams
+from tiletune.kernels.hopper import Swizzled
 from tiletune.kernels.quant_linear.decoding import coding_of
 from tiletune.kernels.quant_linear.kernel import _NARROW, quant_prepare
 from tiletune.kernels.quant_linear.layout import STEP, step_count
+
+_SQUARES = 24  # of x, in the stages of `teams`. The rest of shared memory is for the results
 
 
 @triton.jit
@@ -124,6 +129,10 @@ class _Steps:
             own = {"in_ptr": x, "BLOCK": 4096 if k <= 4096 else 8192, "TILED": tiled}
             self.launch(quant_prepare, (batch,), own, {"num_warps": 8})
 
+    def weight_args(self) -> dict:
+        own = {"weights": tuple(self._call.weights), "KINDS": tuple(map(self.codings.index, self.codings))}
+        return own | dict(itertools.zip_longest(("FIRST", "SECOND", "THIRD"), self.codings))
+
     def finished(self) -> Plan:
         return Plan(self.outs[0], tuple(self.launches), tuple(self.scratch), others=self.outs[1:])
 
@@ -145,9 +154,7 @@ def plan_joined(call: FusedQuantCall, config: Config, device: Device) -> Plan:
     parts = splits, steps.batch, (1 + call.gated) * tiles * block_n
     steps.args["partials_ptr"] = steps.buffer("partials", parts, "float32") if splits > 1 else None
     steps.args["column_tiles"] = tiles
-    kinds = tuple(map(steps.codings.index, steps.codings))
-    own: dict = {"weights": tuple(call.weights), "KINDS": kinds, "SPLIT": split}
-    own |= itertools.zip_longest(("FIRST", "SECOND", "THIRD"), steps.codings)
+    own = steps.weight_args() | {"SPLIT": split}
     steps.launch(quant_joined, (tiles * cdiv(steps.batch, lines), splits), own, launch_options(config))
     if splits > 1:
         own = {"BLOCK_N": block_n, "SPLITS": splits, "ROWS": (each := max(1, 256 // block_n))}
@@ -176,5 +183,22 @@ def plan_dense(call: FusedQuantCall, config: Config, device: Device) -> Plan:
     return steps.finished()
 
 
+def plan_teams(call: FusedQuantCall, config: Config, device: Device) -> Plan:
+    """Positions in the weights must fit 32 bits."""
+    steps, lines, parts = _Steps(call, config, device), int(config["LINES"]), 1 + call.gated
+    steps.prepare_input(True)
+    x, squares = steps.args["x_ptr"], cdiv(lines, 64)
+    tile = Tile(True, 2, lines, 0, parts, 1, squares, squares, min(_SQUARES // squares, 8), 0)
+    tiles_m, tiles_n = cdiv(steps.batch, lines), sum(cdiv(n, 128 // parts) for n in steps.args["widths"])
+    own = steps.weight_args() | {
+        "x": Swizzled(x, x.shape, (x.shape[1], 1), (64, 64)),
+        "x_thin": Swizzled(x, x.shape, (x.shape[1], 1), (8, 64)) if lines % 64 else None,
+        "tiles_m": tiles_m, "tiles_n": tiles_n, "group": min(tiles_m, 8), "T": Tile(*map(tl.constexpr, tile)),
+        "AHEAD": config["AHEAD"],
+    }  # fmt: skip
+    steps.launch(quant_teams, (min(tiles_m * tiles_n, device.units),), own, {"num_warps": 4})
+    return steps.finished()
+
+
 def plan(call: FusedQuantCall, config: Config, device: Device) -> Plan:
-    return (plan_dense if config["variant"] == "dense" else plan_joined)(call, config, device)
+    return {"dense": plan_dense, "teams": plan_teams}.get(str(config["variant"]), plan_joined)(call, config, device)

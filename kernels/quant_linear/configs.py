@@ -17,7 +17,7 @@ from space.knobs import Config, Knob, Ordered, Value, next_power_of_two, powers_
 from space.task import Work
 from space.workload import Workload, dtype_bytes
 from tiletune.kernels.occupancy import streaming_features
-from tiletune.kernels.quant_linear.layout import BLOCKS, CODED, STEP, gguf_bytes, step_count
+from tiletune.kernels.quant_linear.layout import BLOCKS, CODED, STEP, gguf_bytes, packed_bytes, step_count
 
 OWN_VARIANTS = "warps", "vector", "tiles"  # of kernel.py. They take one weight in a format of CODED, and fold nothing
 _DENSE_ABOVE = 512  # by rule. Up to this batch, `tiles` was timed
@@ -25,6 +25,8 @@ _MOST_CONVERTED = 2  # rows of the input, by rule. Converting four in the produc
 _BY_WARPS, _BY_TILES = ("warps", "direct"), ("tiles", "staged")
 _MOST_SCRATCH, _LONGEST_DENSE_ROW = 1 << 30, 1 << 20
 _MOST_ALONG = _MOST_SPLITS = 8
+_TEAMS_BYTES = 1 << 30  # of a weight, so that positions fit 32 bits
+_UNPACK_CYCLES, _TILE_CYCLES = 1400, 5000  # estimates for `teams`: to unpack a step, and to start and store a tile
 # The words that a thread holds for a step of a row. A table's entries take some more.
 _WORDS = {
     "Q4_K": 12, "Q5_K": 14, "Q6_K": 14, "Q8_0": 19, "Q4_0": 11, "Q4_1": 13, "Q5_0": 13, "Q5_1": 15, "Q2_K": 8,
@@ -91,6 +93,11 @@ def _fits_scratch(workload: Workload) -> bool:
     return k <= _LONGEST_DENSE_ROW and 2 * k * _columns(workload) * _passes(workload) <= _MOST_SCRATCH
 
 
+def _has_teams(workload: Workload, device: Device) -> bool:
+    largest = max(packed_bytes(*weight, workload.size("k")) for weight in weights_of(workload))
+    return _has_wgmma(device) and workload.size("batch") >= 64 and largest <= _TEAMS_BYTES
+
+
 def kernels_by_rule(workload: Workload) -> str:
     """ "dense", "own" for the variants of kernel.py, or "joined" for `direct` and `staged`."""
     if workload.size("batch") > _DENSE_ABOVE and _fits_scratch(workload):
@@ -145,6 +152,10 @@ def geometry(workload: Workload, device: Device, config: Config) -> Geometry:
         programs, steps = -(-_columns(workload) * passes // rows) * -(-batch // lines), step_count(workload.size("k"))
         registers, shared = 48 + rows * lines // threads, int(config["num_stages"]) * stage + 1024
         return Geometry(threads, rows, lines, 1, steps, programs, registers, shared)
+    if config["variant"] == "teams":
+        rows, lines = 128 // passes, int(config["LINES"])
+        programs = sum(-(-n // rows) for _, n in weights_of(workload)) // passes * -(-batch // lines)
+        return Geometry(threads, rows, lines, 1, step_count(workload.size("k")), programs, 232, 225 * 1024)
     own, across = int(config.get("ROWS", 16)), int(config.get("ACROSS", warps))
     rows, along, words = own * across, max(1, warps // across), own // 8 * _words(workload)
     tiled = config["variant"] in _BY_TILES
@@ -163,13 +174,19 @@ def geometry(workload: Workload, device: Device, config: Config) -> Geometry:
     return Geometry(threads, rows, lines, along, steps, programs, -(-registers // 8) * 8, shared)
 
 
+def _even_lines(batch: int) -> tuple[int, ...]:
+    """Multiples of 64, and those of 8 that divide the batch among some number of tiles with less than 8 to spare."""
+    even = (lines for lines in range(32, 257, 8) if lines % 64 == 0 or -(-batch // lines) * (lines - 8) < batch)
+    return tuple(lines for lines in even if min(batch, 256) // 4 <= lines < batch + 64)
+
+
 def _knobs(workload: Workload, device: Device) -> list[Knob]:
     batch, hopper = workload.size("batch"), _has_wgmma(device)
     own, by_warps = _has_own_variants(workload), batch <= 64 or not hopper
     offered = {
         "warps": own and by_warps, "vector": own and batch <= 2, "tiles": own and batch > 8,
         "direct": _may_convert(workload) if own else by_warps, "staged": not own and batch > 8,
-        "dense": batch >= 64 and _fits_scratch(workload),
+        "dense": batch >= 64 and _fits_scratch(workload), "teams": _has_teams(workload, device),
     }  # fmt: skip
 
     def among(*names: str) -> tuple[str, tuple[str, ...]]:
@@ -188,11 +205,12 @@ def _knobs(workload: Workload, device: Device) -> list[Knob]:
         Ordered("num_warps", (1, 2, 4, 8, 16)),
         Ordered("num_stages", (2, 3, 4) if hopper else (1, 2, 3), when=among(*_BY_TILES, "dense")),
         Ordered("COLUMNS", (64, 128, 256), when=among("dense")),
+        Ordered("LINES", _even_lines(batch), when=among("teams")),
     ]
     if _may_convert(workload):
         knobs.append(Knob("PREPARE", (False,) if own else (False, True), when=among("direct")))
     if device.capability >= 70:
-        knobs.append(Ordered("AHEAD", (0, 1, 2), when=warps))
+        knobs.append(Ordered("AHEAD", (0, 1, 2), when=among(*_BY_WARPS, "teams")))
     if device.capability >= 90:
         knobs.append(Knob("EARLY", (False, True)))
     return [knob for knob in knobs if not knob.when or knob.when[1]]
@@ -225,11 +243,14 @@ def space(workload: Workload, device: Device) -> Space:
         g = of(config)
         return 128 <= g.threads <= 256 and 32 <= g.rows * g.lines // g.threads <= 128 and config["SPLITS"] == 1
 
+    def suits_teams(config: Config) -> bool:
+        return config["variant"] != "teams" or (config["num_warps"], config["SPLITS"]) == (8, 1)
+
     def sees_whole_rows(config: Config) -> bool:
         return bool(config.get("PREPARE", True)) or config["SPLITS"] == 1 or workload.shape.get("norm") != "rms"
 
-    def unless_dense(holds: Callable[[Config], bool]) -> Callable[[Config], bool]:
-        return lambda config: config["variant"] == "dense" or holds(config)
+    def unless_large(holds: Callable[[Config], bool]) -> Callable[[Config], bool]:
+        return lambda config: config["variant"] in ("dense", "teams") or holds(config)
 
     def lies_along(config: Config) -> bool:
         warps, across = int(config["num_warps"]), int(config.get("ACROSS", 0))
@@ -256,7 +277,7 @@ def space(workload: Workload, device: Device) -> Space:
         return warps_per_unit(config) >= 4 or g.steps <= 2 or g.along == _MOST_ALONG or config["SPLITS"] == _MOST_SPLITS
 
     def looks_ahead(config: Config) -> bool:
-        ahead = int(config.get("AHEAD", 0))
+        ahead = 0 if config["variant"] == "teams" else int(config.get("AHEAD", 0))
         if ahead == 2:
             return of(config).steps > 2 and config["SPLITS"] == 1 and not config["PREFETCH"]
         return not ahead or bool(config.get("EARLY"))
@@ -273,19 +294,20 @@ def space(workload: Workload, device: Device) -> Space:
             Constraint(f"ACROSS must be the least that leaves at most {_MOST_ALONG} warps along k", lies_along),
             Constraint("tiles and staged need 128 or 256 threads, and twice their BATCH", suits_tiles),
             Constraint("dense needs 128 or 256 threads with 32 to 128 sums each, and one split", suits_dense),
+            Constraint("teams needs 8 warps and one split", suits_teams),
             Constraint("a norm needs PREPARE, or one split", sees_whole_rows),
             Constraint("a thread's weights, inputs and sums must fit its registers", fits_registers),
             Constraint("the tiles must fit shared memory", lambda c: of(c).shared <= (device.shared_kb or 48) * 1024),
             Constraint("all SPLITS and most warps must get a step", all_busy),
             Constraint("one warp suits only a k of one step", lambda c: c["num_warps"] != 1 or steps == 1),
             Constraint("SPLITS must make at most two programs for each unit, of at most 8 warps", splits_pay),
-            Constraint("k must be divided until each unit has 4 warps", unless_dense(fills)),
+            Constraint("k must be divided until each unit has 4 warps", unless_large(fills)),
             Constraint(
                 "k must not be divided until each unit has over 32 warps",
                 lambda c: of(c).along <= 2 or warps_per_unit(c) <= 32,
             ),
             Constraint("AHEAD=1 needs EARLY. AHEAD=2 needs three steps, one split and no PREFETCH", looks_ahead),
-            Constraint("the rows must make fewer than 2^16 tiles", unless_dense(lambda c: n <= 65535 * of(c).rows)),
+            Constraint("the rows must make fewer than 2^16 tiles", unless_large(lambda c: n <= 65535 * of(c).rows)),
         ],
     )
 
@@ -309,6 +331,17 @@ def _dense_by_rule(workload: Workload, device: Device) -> dict[str, Value]:
     columns, stages = (256, 4) if _has_wgmma(device) and 10 * tiles >= 9 * _units(device) else (128, 3)
     wish: dict[str, Value] = {"variant": "dense", "BATCH": 128, "COLUMNS": columns, "SPLITS": 1, "num_stages": stages}
     return wish | {"num_warps": 8 if _has_wgmma(device) else 4}
+
+
+def _teams_by_rule(workload: Workload, device: Device) -> Config:
+    """The tile with which the busiest multiprocessor needs the fewest cycles."""
+
+    def cycles(config: Config) -> int:
+        g = geometry(workload, device, config)
+        return -(-g.programs // _units(device)) * (g.steps * max(16 * g.lines + 200, _UNPACK_CYCLES) + _TILE_CYCLES)
+
+    wish: Config = {"variant": "teams", "SPLITS": 1, "num_warps": 8, "AHEAD": 2}
+    return min(({**wish, "LINES": lines} for lines in _even_lines(workload.size("batch"))), key=cycles)
 
 
 def _tiles_by_rule(workload: Workload, units: int) -> dict[str, Value]:
@@ -337,7 +370,7 @@ def _warps_by_rule(workload: Workload, device: Device) -> dict[str, Value]:
 
 def features(workload: Workload, device: Device, config: Config) -> dict[str, float]:
     g, needed, splits = geometry(workload, device, config), work(workload), int(config["SPLITS"])
-    batch, tiled = workload.size("batch"), config["variant"] in _BY_TILES
+    batch, tiled = workload.size("batch"), config["variant"] in (*_BY_TILES, "teams")
     n, dense = _columns(workload) * _passes(workload), config["variant"] == "dense"
     turn_bytes = gguf_bytes(weights_of(workload)[0][0], g.rows, g.along * STEP)
     prepares = bool(config.get("PREPARE", True))

@@ -9,7 +9,18 @@ import triton
 import triton.language as tl
 
 from tiletune.kernels.quant_linear.formats import DESCRIBED, packed_items, table_words
-from tiletune.kernels.quant_linear.kernel import _BOTH, _binade, _fetch, _fma_halves, _read, _side_by_side, _unpack
+from tiletune.kernels.quant_linear.kernel import (
+    _BOTH,
+    _binade,
+    _fetch,
+    _fma_halves,
+    _read,
+    _side_by_side,
+    _unpack_q4,
+    _unpack_q5,
+    _unpack_q6,
+    _unpack_q8,
+)
 from tiletune.kernels.quant_linear.layout import STEP
 
 
@@ -188,13 +199,20 @@ def _pair(words, high, scale, offset, BIT: tl.constexpr, WIDTH: tl.constexpr, PT
 
 
 @triton.jit
-def unpack_step(got, t, CODING: tl.constexpr):
-    if CODING.sections == 0:
-        tile, unit = _unpack(got, t, CODING.name, CODING.ragged, CODING.ptx)
+def unpack_weights(got, t, CODING: tl.constexpr):
+    """A tuple of each thread's 64 weights, and their unit. With an exponent, they are still to be multiplied by 512."""
+    if CODING.name == "Q4_K":
+        weights, unit = _unpack_q4(got, t, CODING.ptx)
+    elif CODING.name == "Q5_K":
+        weights, unit = _unpack_q5(got, t, CODING.ptx)
+    elif CODING.name == "Q6_K":
+        weights, unit = _unpack_q6(got, CODING.ptx)
+    elif CODING.name == "Q8_0":
+        weights, unit = _unpack_q8(got, CODING.ragged, CODING.ptx)
     else:
         LOW: tl.constexpr = CODING.low
         WIDTH: tl.constexpr = 8 if CODING.has_table else LOW
-        weights = ()  # type: tuple
+        weights = ()
         for chunk in tl.static_range(4):
             scale, offset, unit = _chunk_scales(got[2 * (LOW + CODING.high) :], chunk, CODING)
             words = got[chunk * LOW // 2 : (chunk + 1) * LOW // 2]
@@ -203,9 +221,15 @@ def unpack_step(got, t, CODING: tl.constexpr):
             high = _high_bits(got[2 * LOW :], chunk) if CODING.high else None
             for pair in tl.static_range(8):
                 weights += _pair(words, high, scale, offset, pair * WIDTH, WIDTH, CODING.ptx)
-        tile = tl.reshape(tl.permute(_side_by_side(weights, 6), 0, 6, 5, 4, 3, 2, 1), [t.shape[0], 64])
-        if CODING.exponent:  # its unit has no room to grow
-            tile *= 512
-        elif not CODING.ptx:  # some of AMD's matrix units flush subnormals
-            tile, unit = tile * 1024, unit / 1024
+    return weights, unit
+
+
+@triton.jit
+def unpack_step(got, t, CODING: tl.constexpr):
+    weights, unit = unpack_weights(got, t, CODING)
+    tile = tl.reshape(tl.permute(_side_by_side(weights, 6), 0, 6, 5, 4, 3, 2, 1), [t.shape[0], 64])
+    if CODING.exponent:  # its unit has no room to grow
+        tile *= 512
+    elif not CODING.ptx:  # some of AMD's matrix units flush subnormals
+        tile, unit = tile * 1024, unit / 1024
     return tile, unit

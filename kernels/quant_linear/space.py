@@ -50,10 +50,11 @@ FOLLOWERS = {
 
 
 _KERNELS = Path(__file__).parents[1]
-_JOINED = [f"fused_quant_linear/{name}.py" for name in ("kernel", "sums", "dense", "layout")]
+_JOINED = [f"fused_quant_linear/{name}.py" for name in ("kernel", "sums", "dense", "teams", "layout")]
 _JOINED_USES = (  # hashed apart, since these define some of the same names
-    [f"quant_linear/{name}.py" for name in ("kernel", "layout", "formats", "decoding")],
+    [f"quant_linear/{name}.py" for name in ("kernel", "layout", "formats", "decoding", "gluon_decoding")],
     ["fused_linear/kernel.py", "fused_linear/joined.py", "folding.py", "tile_order.py"],
+    ["fused_linear/fitted.py", "fused_linear/wgmma.py", "fused_linear/layout.py", "hopper.py"],
 )
 _OTHER_KERNELS = 200.0  # a distance
 
@@ -75,14 +76,14 @@ class QuantProduct(Operator):
         return super().distance(stored, shape) + _OTHER_KERNELS * (first != second)
 
     def planner(self, config: Config) -> str:
-        planners = {"tiles": "plan_tiles", "direct": "plan_joined", "staged": "plan_joined", "dense": "plan_dense"}
-        return planners.get(str(config.get("variant")), "plan_warps")
+        variant = config.get("variant", "warps")
+        return "plan_" + {"vector": "warps", "direct": "joined", "staged": "joined"}.get(str(variant), str(variant))
 
     def kernel_hash(self, config: Config) -> str:
         if config.get("variant", "warps") in OWN_VARIANTS:
             return source_hash(tuple(Path(__file__).with_name(name) for name in self.hashed), self.planner(config))
         files = (tuple(_KERNELS / name for name in (*used, *_JOINED)) for used in _JOINED_USES)
-        return "".join(source_hash(each, self.planner(config))[:6] for each in files)
+        return "".join(source_hash(each, self.planner(config))[:4] for each in files)
 
 
 class QuantLinear(QuantProduct):

@@ -14,12 +14,12 @@ from space import kernel_hash
 from space.device import catalogue, find_device
 from space.errors import InputError
 from space.launcher import make_launcher
-from space.plan import describe
+from space.plan import as_tuple, describe
 from space.registry import find_operator
 from space.task import make_workload, parse_workload
 from tests.kernels.quant_linear.samples import random_blocks
 from tests.kernels.quant_linear.test_cases import assert_close, random_input, weights
-from tests.support import DEVICE, WHERE, assert_right, compiled, launcher
+from tests.support import DEVICE, ROOT, WHERE, assert_right, compiled, launcher, python
 from tests.tiletune.backend.support import Compiled
 from tiletune.kernels.fused_quant_linear.frontend import bind, shape
 from tiletune.kernels.quant_linear.layout import BLOCKS
@@ -46,6 +46,27 @@ def config_for(workload, **keep):
 def test_each_variant_joins_and_folds_mixed_formats(text, keep):
     workload = parse_workload(OP, text)
     assert_right(OP, next(OP.inputs(workload, WHERE)), config_for(workload, **keep))
+
+
+def test_teams_compiles_with_its_stages_first_and_its_products_overlapped():
+    log = python(ROOT / "tests/kernels/fused_quant_linear/teams.py").stdout
+    assert "'quant_teams'" in log and "serialized" not in log
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "text",
+    [f"{THREE},batch=300,norm=rms", f"{GATE},batch=77", "n=20000,k=4352,batch=520,format=q5_k"]
+    + [f"n=136,k=512,batch=64,format={format.lower()}" for format in BLOCKS],
+)
+def test_teams_is_right_in_every_launch(text):
+    workload = parse_workload(OP, text)
+    if not (config := config_for(workload, variant="teams")):
+        pytest.skip("teams needs a Hopper GPU")
+    call = next(OP.inputs(workload, WHERE))
+    launch = launcher(OP, call, config)
+    compare(first := launch(call), *OP.reference(call))
+    assert all(all(map(torch.equal, as_tuple(first), as_tuple(launch(call)))) for _ in range(100))
 
 
 @pytest.mark.skipif(DEVICE.arch != "cpu", reason="only the interpreter runs another GPU's plan")
