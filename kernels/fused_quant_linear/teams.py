@@ -18,8 +18,8 @@ from tiletune.kernels.fused_linear.fitted import _feed, _indices
 from tiletune.kernels.fused_linear.joined import owner, pick, pick_size, store_owned
 from tiletune.kernels.fused_linear.wgmma import _HELD, _constraints, _types, wait, zeros
 from tiletune.kernels.fused_quant_linear.dense import _HEADROOM
+from tiletune.kernels.fused_quant_linear.gluon_decoding import by_thread, fetch_words, unpack_words
 from tiletune.kernels.hopper import advance
-from tiletune.kernels.quant_linear.gluon_decoding import by_thread, fetch_words, unpack_words
 from tiletune.kernels.quant_linear.kernel import _side_by_side
 from tiletune.kernels.tile_order import tile_position
 

@@ -322,6 +322,8 @@ def default(workload: Workload, device: Device) -> Config:
     elif kernels == "joined":
         wish |= {"variant": "staged" if tiled else "direct", "PREPARE": not _converts_by_rule(workload)}
         wish |= {} if wish["PREPARE"] else {"SPLITS": 1}
+        if wish["num_warps"] == _MOST_ALONG and "Q6_K" in _formats(workload):
+            wish["PREFETCH"] = False  # as timed for Llama's down projection
     return space(workload, device).nearest_valid(wish | {"EARLY": True})
 
 
@@ -357,7 +359,7 @@ def _tiles_by_rule(workload: Workload, units: int) -> dict[str, Value]:
 def _warps_by_rule(workload: Workload, device: Device) -> dict[str, Value]:
     units, early = _units(device), device.capability >= 90
     batch, n, steps = workload.size("batch"), _columns(workload), step_count(workload.size("k"))
-    formats, (lines, least) = _formats(workload), (8, 2) if batch <= 8 else (16, 4)
+    formats, (lines, least) = _formats(workload), (8, 2 * _passes(workload)) if batch <= 8 else (16, 4)
     rows, resident = (32, 8) if batch > 8 or ("Q5_K" in formats and n > 64 * units) else (16, 16)
     programs, across = -(-n // rows) * -(-batch // lines), _least_across(n)
     along = min(max(_floor_power(resident * units // programs), least), _MOST_ALONG, next_power_of_two(steps))

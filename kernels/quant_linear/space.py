@@ -50,9 +50,9 @@ FOLLOWERS = {
 
 
 _KERNELS = Path(__file__).parents[1]
-_JOINED = [f"fused_quant_linear/{name}.py" for name in ("kernel", "sums", "dense", "teams", "layout")]
+_JOINED = [f"fused_quant_linear/{name}.py" for name in ("kernel", "sums", "dense", "teams", "gluon_decoding", "layout")]
 _JOINED_USES = (  # hashed apart, since these define some of the same names
-    [f"quant_linear/{name}.py" for name in ("kernel", "layout", "formats", "decoding", "gluon_decoding")],
+    [f"quant_linear/{name}.py" for name in ("kernel", "layout", "formats", "decoding")],
     ["fused_linear/kernel.py", "fused_linear/joined.py", "folding.py", "tile_order.py"],
     ["fused_linear/fitted.py", "fused_linear/wgmma.py", "fused_linear/layout.py", "hopper.py"],
 )

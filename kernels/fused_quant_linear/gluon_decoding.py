@@ -1,4 +1,4 @@
-"""decoding.py's functions for a Gluon kernel, on tensors with one element for each thread of a team of four warps.
+"""quant_linear's decoding for a Gluon kernel, on tensors with one element for each thread of a team of four warps.
 
 Gluon can call a Triton function only if that makes no tensor of its own, since each needs a layout. So these are the
 same functions, in which the few names that make tensors mean something else.
