@@ -77,4 +77,6 @@ def finish(
     if residual_ptr is not None:
         at, inside = rows.to(tl.int64) * n + columns, (rows < m) & (columns < n)
         sums += tl.load(residual_ptr + at, mask=inside).to(tl.float32)
+    if ACTIVATION == "relu_last":
+        sums = activate(sums, "relu", DTYPE)
     return sums.to(DTYPE)

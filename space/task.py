@@ -113,6 +113,10 @@ class Tunable:
         """Why PyTorch should run this workload unless it or a close one has been tuned, if it should."""
         return None
 
+    def ahead_by_rule(self, workload: Workload, device: Device) -> Config | None:
+        """For a workload that is left to PyTorch: a config, cut to this very shape, that gains even untuned."""
+        return None
+
     def worth_tuning(self, workload: Workload) -> bool:
         """False if a search would seldom beat PyTorch."""
         return not self.left_to_torch(workload)

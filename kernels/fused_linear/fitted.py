@@ -20,6 +20,8 @@ from tiletune.kernels.fused_linear.joined import finish_owned, owner, pick, pick
 from tiletune.kernels.fused_linear.layout import (
     FusedCall,
     Tile,
+    activation_of,
+    column_terms,
     fitted_tile,
     input_pitch,
     is_transposed,
@@ -203,9 +205,9 @@ def plan_fitted(call: FusedCall, config: Config, device: Device) -> Plan:
     strides, order, thin = (input_pitch(call), 1), -1 if transposed else 1, tile.rows % 64 > 0
     args: dict[str, Any] = dict.fromkeys(("w1", "w2", "out1", "out2")) | {
         "x": Swizzled(x, (m, k), strides, (64, 64)), "x_thin": Swizzled(x, (m, k), strides, (8, 64)) if thin else None,
-        "biases": tuple(call.biases) or None, "residual_ptr": call.residual, "widths": widths, "m": m,
+        "biases": column_terms(call), "residual_ptr": call.residual, "widths": widths, "m": m,
         "tiles_m": tiles_m, "tiles_n": tiles_n, "steps": cdiv(k, 64), "group": min(int(config["GROUP"]), tiles_m),
-        "T": Tile(*map(gl.constexpr, tile)), "ACTIVATION": call.activation, "TRANSPOSED": transposed,
+        "T": Tile(*map(gl.constexpr, tile)), "ACTIVATION": activation_of(call), "TRANSPOSED": transposed,
     }  # fmt: skip
     for at, weight in enumerate(call.weights):
         args[f"w{at}"] = Swizzled(weight, weight.shape[::order], (weight.stride(transposed), 1), (64, 64))

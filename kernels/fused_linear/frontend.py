@@ -28,7 +28,8 @@ from tiletune.kernels.tensors import FLOAT_TYPES, NOT_PLAIN, is_plain
 
 _SCHEMA = (
     "(Tensor input, Tensor[] weights, Tensor[] biases, str norm, Tensor? norm_weight, Tensor? norm_bias,"
-    " float norm_offset, float eps, str activation, bool gated, Tensor? residual)"
+    " float norm_offset, float eps, str activation, bool gated, Tensor? residual, Tensor? scale,"
+    " bool residual_first)"
 )
 
 ACTIVATE: dict[str, Callable[[Tensor], Tensor]] = {
@@ -55,6 +56,8 @@ def _call(
     activation: str = "none",
     gated: bool = False,
     residual: Tensor | None = None,
+    scale: Tensor | None = None,
+    residual_first: bool = False,
 ) -> FusedCall:
     weights, biases = ([each] if isinstance(each, Tensor) else list(each or ()) for each in (weights, biases))
     if norm not in NORMS or activation not in ACTIVATIONS:
@@ -67,8 +70,14 @@ def _call(
         raise InputError("a residual needs one result: one weight, or two with gated=True.")
     if (norm == "none" and norm_weight is not None) or (norm != "layer" and norm_bias is not None):
         raise InputError("norm_weight needs a norm, and norm_bias needs norm='layer'.")
+    if scale is not None and not len(weights) == len(biases) == 1:
+        raise InputError("a scale needs one weight, and its bias.")
+    if residual_first and (residual is None or activation != "relu" or gated):
+        raise InputError("residual_first=True needs a residual, activation='relu' and no gate.")
     normalised = norm, norm_weight, norm_bias, float(norm_offset), float(eps)
-    return FusedCall(input, weights, biases, *normalised, activation, bool(gated), residual)
+    return FusedCall(
+        input, weights, biases, *normalised, activation, bool(gated), residual, scale, bool(residual_first)
+    )
 
 
 def in_torch(input: Tensor, weights: Any, biases: Any = None, **options: Any) -> Any:
@@ -96,10 +105,15 @@ def _misfit(call: FusedCall) -> str | None:
     if not all(weight.ndim == 2 and weight.shape[1:] == k for weight in call.weights):
         return "the weights are not matrices as wide as the input"
     sizes = [weight.shape[:1] for weight in call.weights]
-    expected = [*zip(call.biases, sizes, strict=False), (call.norm_weight, k), (call.norm_bias, k)]
+    expected = [
+        *zip(call.biases, sizes, strict=False),
+        (call.norm_weight, k),
+        (call.norm_bias, k),
+        (call.scale, sizes[0]),
+    ]
     expected += [(call.residual, call.input.shape[:-1] + sizes[0]), (call.weights[call.gated], sizes[0] + k)]
     fits = all(tensor is None or tensor.shape == size for tensor, size in expected)
-    return None if fits else "a bias, the norm's weight, the gate or the residual would have to be broadcast"
+    return None if fits else "a bias, a scale, the norm's weight, the gate or the residual would have to be broadcast"
 
 
 def laid_out(call: FusedCall) -> FusedCall:
@@ -109,7 +123,8 @@ def laid_out(call: FusedCall) -> FusedCall:
 
 
 def refusal(call: FusedCall) -> str | None:
-    operands = tensors_of(call._replace(norm_weight=None, norm_bias=None))
+    biases = call.biases if call.scale is None else []
+    operands = tensors_of(call._replace(biases=biases, norm_weight=None, norm_bias=None, scale=None))
     if len({each.dtype for each in operands}) > 1 or not all(each.dtype in FLOAT_TYPES for each in tensors_of(call)):
         return "the operands are not all f32, all f16 or all bf16"
     if len({each.device for each in tensors_of(call)}) > 1:
@@ -136,6 +151,8 @@ def shape(call: FusedCall) -> dict[str, Value]:
         "gated": call.gated,
         "bias": bool(call.biases),
         "residual": call.residual is not None,
+        "scale": call.scale is not None,
+        "residual_first": call.residual_first,
         "layout": "nn" if is_transposed(call) else "nt",
         "dtype": FLOAT_TYPES[call.input.dtype],
     }
@@ -155,9 +172,16 @@ def normalised(call: FusedCall) -> Tensor:
     return functional.layer_norm(x, x.shape[-1:], weight, bias, call.eps).to(call.input.dtype)
 
 
+def products_of(call: FusedCall, x: Tensor) -> list[Tensor]:
+    if call.scale is not None:
+        return [torch.addcmul(call.biases[0], functional.linear(x, call.weights[0]), call.scale).to(x.dtype)]
+    return [functional.linear(x, weight, *call.biases[at : at + 1]) for at, weight in enumerate(call.weights)]
+
+
 def fallback(call: FusedCall) -> Any:
-    x, activate = normalised(call), ACTIVATE[call.activation]
-    products = [functional.linear(x, weight, *call.biases[at : at + 1]) for at, weight in enumerate(call.weights)]
+    products, activate = products_of(call, normalised(call)), ACTIVATE[call.activation]
+    if call.residual_first:
+        return activate(products[0] + call.residual)
     results = [activate(products[0]) * products[1]] if call.gated else [activate(each) for each in products]
     return as_result(results) if call.residual is None else results[0] + call.residual
 

@@ -42,6 +42,8 @@ def finish_owned(
     if biases is None:
         values = finish(sums, gated_sums, None, None, residual_ptr, rows, columns, m, n, ACTIVATION, DTYPE)
     else:
+        if gated_sums is None and len(biases) > COUNT:  # the last is a scale
+            sums *= tl.load(biases[COUNT] + columns, mask=columns < n).to(tl.float32)
         bias_ptr, last_ptr = pick(biases, which, COUNT), biases[len(biases) - 1]
         values = finish(sums, gated_sums, bias_ptr, last_ptr, residual_ptr, rows, columns, m, n, ACTIVATION, DTYPE)
     return values

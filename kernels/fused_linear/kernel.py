@@ -20,7 +20,15 @@ from space.knobs import Config, next_power_of_two
 from space.plan import Launch, Plan, Spec, cdiv, launch_options, tensors_of
 from tiletune.kernels.folding import rescale, row_moments
 from tiletune.kernels.fused_linear.joined import owner, pick, pick_size, store_owned
-from tiletune.kernels.fused_linear.layout import MOST_WEIGHTS, FusedCall, is_transposed, result_widths, row_count
+from tiletune.kernels.fused_linear.layout import (
+    MOST_WEIGHTS,
+    FusedCall,
+    activation_of,
+    column_terms,
+    is_transposed,
+    result_widths,
+    row_count,
+)
 from tiletune.kernels.tile_order import tile_position
 
 _SIZES = ["m", "pieces", "steps", "column_tiles"]  # one binary serves all values of these
@@ -245,10 +253,10 @@ def plan_portable(call: FusedCall, config: Config, device: Device) -> Plan:
     ahead = int(config.get("PREFETCH", 0)) * 1024 // (block_n * x.itemsize * (1 + call.gated))
     args = {
         **config, **dict(zip(("w0", "w1", "w2"), [*call.weights, *[None] * MOST_WEIGHTS], strict=False)),
-        "x_ptr": x, "outs": outs, "biases": tuple(call.biases) or None, "residual_ptr": call.residual,
+        "x_ptr": x, "outs": outs, "biases": column_terms(call), "residual_ptr": call.residual,
         "scale_ptr": call.norm_weight, "shift_ptr": call.norm_bias, "widths": widths, "pitches": pitches, "k": k,
         "column_tiles": sum(cdiv(n, block_n) for n in widths), "eps": call.eps, "offset": call.norm_offset,
-        "NORM": call.norm, "ACTIVATION": call.activation, "GATED": call.gated, "TRANSPOSED": transposed,
+        "NORM": call.norm, "ACTIVATION": activation_of(call), "GATED": call.gated, "TRANSPOSED": transposed,
         "AHEAD": ahead if overlap and aligned and not transposed else 0, "OVERLAP": overlap,
         "THREADS": int(config["num_warps"]) * device.warp_size, "FOLD": 1 if transposed else 16 // x.itemsize,
     }  # fmt: skip

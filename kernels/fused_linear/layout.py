@@ -27,6 +27,18 @@ class FusedCall(NamedTuple):
     activation: str = "none"
     gated: bool = False  # the one result is the activation of the first product, times the second
     residual: Any = None  # is added to the one result
+    scale: Any = None  # [n], multiplies the sums of a lone weight, which must have a bias
+    residual_first: bool = False  # the activation, which is then relu, comes after the residual
+
+
+def column_terms(call: FusedCall) -> tuple[Any, ...] | None:
+    """As the kernels take them: the biases, and then any scale."""
+    return (*call.biases, *[call.scale] * bool(call.scale)) or None
+
+
+def activation_of(call: FusedCall) -> str:
+    """As the kernels name it."""
+    return "relu_last" if call.residual_first else call.activation
 
 
 def row_count(call: FusedCall) -> int:

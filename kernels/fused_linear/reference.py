@@ -10,7 +10,7 @@ from torch import Tensor
 
 from space.plan import Spec, as_result, as_tuple, map_tensors
 from space.workload import Workload
-from tiletune.kernels.fused_linear.frontend import ACTIVATE, fallback, normalised
+from tiletune.kernels.fused_linear.frontend import ACTIVATE, fallback, normalised, products_of
 from tiletune.kernels.fused_linear.layout import FusedCall
 
 
@@ -44,10 +44,11 @@ def reference(call: FusedCall) -> tuple[Any, Any]:
         slope = 2 * (value.abs() + slack) if call.activation == "relu2" else 1.2
         return rounded(activate(value), slope * slack + 1e-6 * (1 + value.abs()))
 
-    products = []
-    for at, weight in enumerate(call.weights):
-        value = torch.nn.functional.linear(x, weight, *call.biases[at : at + 1])
-        products.append(rounded(value, ((x.square() @ weight.square().T).sqrt() + value.abs()) * per_size))
+    products, scale = [], 1 if call.scale is None else call.scale.abs()
+    for weight, value in zip(call.weights, products_of(call, x), strict=True):
+        size = (x.square() @ weight.square().T).sqrt() * scale + value.abs()
+        unscaled = 0 if call.scale is None else (value - call.biases[0]).abs() * limits.eps
+        products.append(rounded(value, size * per_size + unscaled))
     if call.gated:
         (gate, gate_slack), (up, up_slack) = activated(*products[0]), products[1]
         slacks = [rounded(gate * up, gate.abs() * up_slack + (up.abs() + up_slack) * gate_slack)[1]]

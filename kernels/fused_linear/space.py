@@ -39,6 +39,8 @@ FIELDS: tuple[Field, ...] = (
     Field("gated", False, "the first product's activation is multiplied by the second product"),
     Field("bias", False, "with biases", weight=0.05),
     Field("residual", False, "with a tensor added last", weight=0.05),
+    Field("scale", False, "with a factor for each column, as a batch norm has", weight=0.05),
+    Field("residual_first", False, "the residual is added before the activation", weight=0.05),
     Field("layout", "nt", "nt for nn.Linear's weights, nn for ones that lie as [k, n]", ("nt", "nn"), unlike="nn"),
     Field("dtype", "bf16", "the operands' type", ("bf16", "f16", "f32"), weight=0.05, unlike="f32"),
 )
@@ -81,6 +83,11 @@ def work(workload: Workload) -> Work:
         raise InputError("gated=true needs weights=2 and an even n.")
     if workload.shape["residual"] and count > 1 + gated:
         raise InputError("residual=true needs weights=1, or gated=true.")
+    if workload.shape["scale"] and (count > 1 or not workload.shape["bias"]):
+        raise InputError("scale=true needs weights=1 and bias=true.")
+    is_relu = workload.shape["activation"] == "relu" and not gated
+    if workload.shape["residual_first"] and not (workload.shape["residual"] and is_relu):
+        raise InputError("residual_first=true needs residual=true, activation=relu and no gate.")
     read, written = (m + n) * k, m * n // (1 + gated) * (1 + bool(workload.shape["residual"]))
     moved = (read + written) * item
     return Work(bytes=moved, flops=2 * m * n * k, memory=moved + read * 16 + m * n * 96)  # and the reference
@@ -316,6 +323,15 @@ class FusedLinear(Operator):
         slow = m > 1 and item == 4 and work(workload).flops >= 2**24
         return "f32 products of several rows use no tensor cores, so they run only once tuned" if slow else None
 
+    def ahead_by_rule(self, workload: Workload, device: Device) -> Config | None:
+        """Where `fitted` fills the GPU it multiplies about as fast as cuBLAS, so whatever it folds in is gained."""
+        total, shape = work(workload), workload.shape
+        folds = shape["activation"] != "none" or shape["scale"] or workload.size("weights") > 1
+        if not (folds and _has_fitted(workload, device)) or (total.flops < 2**32 and total.bytes < 2**24):
+            return None
+        config = self.default(workload, device)
+        return config if features(workload, device, config)["useful_share"] >= 0.7 else None
+
     def worth_tuning(self, workload: Workload) -> bool:
         return workload.shape["dtype"] != "f32" or not self.left_to_torch(workload)
 
@@ -333,7 +349,8 @@ class FusedLinear(Operator):
 
         def spec(name: str, *size: int, given: object = True) -> Spec | None:
             strides = (1, size[0]) if name.startswith("weights") and shape["layout"] == "nn" else None
-            return Spec(name, size, dtype, strides) if given else None
+            wide = shape["scale"] and name.startswith(("biases", "scale"))
+            return Spec(name, size, "float32" if wide else dtype, strides) if given else None
 
         return FusedCall(
             spec("input", m, k),
@@ -345,6 +362,8 @@ class FusedLinear(Operator):
             activation=str(shape["activation"]),
             gated=gated,
             residual=spec("residual", m, widths[0], given=shape["residual"]),
+            scale=spec("scale", n, given=shape["scale"]),
+            residual_first=bool(shape["residual_first"]),
         )
 
 

@@ -35,9 +35,11 @@ def _call(input: Tensor, weights: Any, biases: Any, options: dict[str, Any]) -> 
         if problem := mismatch(input, weight):
             raise InputError(problem)
     steps = checked_steps(input, [weight.packed for weight in weights], biases, **options)
+    if steps.scale is not None or steps.residual_first:
+        raise InputError("a quantized product takes neither a scale nor residual_first.")
     if steps.gated and weights[0].shape != weights[1].shape:
         raise InputError(f"gated=True needs two weights of one shape, not {weights[0].shape} and {weights[1].shape}.")
-    return FusedQuantCall(input, steps.weights, " ".join([weight.format for weight in weights]), *steps[2:])
+    return FusedQuantCall(input, steps.weights, " ".join([weight.format for weight in weights]), *steps[2:-2])
 
 
 def in_torch(input: Tensor, weights: QuantWeight | Sequence[QuantWeight], biases: Any = None, **options: Any) -> Any:

@@ -52,7 +52,8 @@ class Resolver(Reasons):
     """`overrides` are those from code, the innermost first.
 
     A call that is not `eager` is captured in a CUDA graph, where the host's time does not count. `unless_tuned` says
-    why PyTorch should run the call, unless it is tuned or the schedule of a close shape has a clear lead.
+    why PyTorch should run the call, unless it is tuned or the schedule of a close shape has a clear lead. A `static`
+    call is in a compiled graph whose sizes never change, so a binary for this shape alone is worth compiling.
     """
 
     def __init__(
@@ -63,12 +64,14 @@ class Resolver(Reasons):
         overrides: Sequence[Override] = (),
         eager: bool = True,
         unless_tuned: str | None = None,
+        static: bool = False,
     ) -> None:
         super().__init__(database, shape, device)
         self._eager, in_force = eager, (*overrides, *database.overrides)
         self.override = next((each for each in in_force if each.matches(self.op, shape, device)), None)
         self._workload = self.op.workload(shape)
         self.unless_tuned = self.op.left_to_torch(self._workload) or unless_tuned
+        self._static = static
         self._skipped: list[str] = []
 
     def resolve(self, obstacle: Obstacle) -> Decision:
@@ -108,10 +111,15 @@ class Resolver(Reasons):
         return self.decision(None, "torch", "no config runs on this GPU.").noting("skipped", *self.skipped)
 
     def leading(self, obstacle: Obstacle, over_inductor: bool = False) -> Decision:
-        """A close shape's schedule that is expected to be clearly faster than PyTorch here, or else PyTorch."""
+        """A close shape's schedule or the operator's own config, if it should clearly beat PyTorch. Else PyTorch."""
         found = leads(self.database, self.shape, self.device, over_inductor)
         if decision := self._first_that_runs((self.lead_decision(each) for each in found if each.is_clear), obstacle):
             return decision
+        if self._static and (config := self.op.ahead_by_rule(self._workload, self.device)) and not obstacle(config):
+            decision = self.decision(
+                config, "default", "its sizes are fixed, and by the operator's rule it gains here."
+            )
+            return decision.noting("to tune", self.op.how_to_tune(self.shape))
         decision = self.decision(None, "torch", f"{self.unless_tuned}.").noting("skipped", *self.skipped)
         if found and not found[0].is_clear:
             label = self.op.label(found[0].schedule.shape)

@@ -50,10 +50,9 @@ class CallSite:
     def _find_route(self, given: Call) -> tuple[Call, Route]:
         call, within, routes = self._front.laid_out(given), scope.now(), _shared_routes(self._op.name)
         overlaps = bool(self._op.writes) and writes_overlap(call, self._op.writes)
-        key = self._front.signature(call), overlaps, mode_setting(), within.overrides, self._unless_tuned
-        route = routes.get(key) or routes.add(
-            key, make_route(self._op, call, within.overrides, eager=False, unless_tuned=self._unless_tuned)
-        )
+        how: dict[str, Any] = {"eager": False, "unless_tuned": self._unless_tuned, "static": self._static}
+        key = self._front.signature(call), overlaps, mode_setting(), within.overrides, *how.values()
+        route = routes.get(key) or routes.add(key, make_route(self._op, call, within.overrides, **how))
         for matched in within.matched:
             matched.add(route.override)
         if self._static and not within.overrides:

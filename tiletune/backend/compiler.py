@@ -13,6 +13,7 @@ from space.compat import inductor
 from space.registry import operator_names
 from tiletune.backend import attention
 from tiletune.backend.call_site import CallSite
+from tiletune.backend.convolutions import rewrite_convolutions
 from tiletune.backend.embeddings import rewrite_embeddings
 from tiletune.backend.norms import specialize_eps
 from tiletune.backend.products import rewrite_products
@@ -20,7 +21,7 @@ from tiletune.backend.rewriter import Rewriter, Use, custom_op
 from tiletune.backend.single_ops import rewrite_single_ops
 from tiletune.dispatch.recording import Uses, is_recording, note_compiled
 
-_REWRITES = attention.rewrite_attention, rewrite_embeddings, rewrite_products, rewrite_single_ops
+_REWRITES = attention.rewrite_attention, rewrite_embeddings, rewrite_convolutions, rewrite_products, rewrite_single_ops
 
 
 def compile_graph(
@@ -36,7 +37,8 @@ def compile_graph(
             each(rewriter)
         uses.extend(rewriter.finish())
         # What is left of a decoding step is many tiny kernels, and Inductor can launch independent ones together.
-        return {"combo_kernels": True} if attention.has_our_attention(rewriter) else {}
+        has_small_kernels = rewriter.leaves_small_kernels or attention.has_our_attention(rewriter)
+        return {"combo_kernels": True} if has_small_kernels else {}
 
     attention.mark_calls(graph)
     specialize_eps(graph)

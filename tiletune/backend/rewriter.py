@@ -23,7 +23,7 @@ from space.select.environment import current_mode
 from space.select.nearest import kind_of
 from space.select.resolver import Resolver
 from space.workload import Shape
-from tiletune.backend.nodes import ancestors, example, is_returned, is_static, same
+from tiletune.backend.nodes import ancestors, example, is_call, is_returned, is_static, same
 from tiletune.dispatch import journal, scope
 from tiletune.dispatch.function import tuned_functions
 from tiletune.dispatch.routes import device_for
@@ -77,8 +77,9 @@ class Rewriter:
         self._given = {node: _use(name, node.args) for name in operator_names() for node in self.find(custom_op(name))}
         self._uses: list[Use] = []
         self.offered: set[Node] = set()  # the nodes that have had their decision
+        self.leaves_small_kernels = False
         self._closed = None if inference else "the graph computes gradients"
-        if any("as_strided" in str(node.target) for node in self.graph.nodes):
+        if any(map(_reads_by_strides, self.graph.nodes)):
             self._closed = "the graph reads a tensor by its strides, which a rewrite may change"
 
     def find(self, *targets: Any) -> list[Node]:
@@ -184,7 +185,7 @@ class Rewriter:
             return device
         files = database.Database(use.op, ()) if current_mode() == "off" else database.current_database(use.op)
         shape = use.op.frontend.shape(use.at({}))
-        resolver = Resolver(files, shape, device, scope.now().overrides, eager=False, unless_tuned=unless_tuned)
+        resolver = Resolver(files, shape, device, scope.now().overrides, False, unless_tuned, is_static(*use.sizes))
         for matched in scope.now().matched:
             matched.add(resolver.override)
         if resolver.override and resolver.override.file:
@@ -240,6 +241,12 @@ def _resolved(resolver: Resolver, use: Use, unless_tuned: str | None) -> Decisio
 
 def _runs(config: Config) -> None:
     """No obstacle."""
+
+
+def _reads_by_strides(node: Node) -> bool:
+    """Global average pooling ends in such a view of a mean, which no rewrite replaces."""
+    is_of_a_mean = node.target is aten.as_strided.default and is_call(node.args[0], aten.mean.dim)
+    return "as_strided" in str(node.target) and not is_of_a_mean
 
 
 def _strides(node: Node) -> list[int]:

@@ -41,6 +41,7 @@ def make_route(
     objection: Objection | None = None,
     eager: bool = True,
     unless_tuned: str | None = None,
+    static: bool = False,
 ) -> Route:
     """In a compiled graph, a call is not `eager`: the host's time does not decide between us and PyTorch."""
     off = current_mode() == "off"  # a misspelt mode is an error on every path
@@ -66,7 +67,7 @@ def make_route(
 
     def route(eager: bool) -> Route:
         files = database.Database(op, ()) if off else database.current_database(op)  # off must survive a damaged file
-        resolver = Resolver(files, shape, device, overrides, eager, unless_tuned)
+        resolver = Resolver(files, shape, device, overrides, eager, unless_tuned, static)
         if objection and not off and (why := objection(resolver)):
             return Route(tally_for(resolver.decision(None, "torch", f"{why}.")))
         decision = resolver.resolve(obstacle)

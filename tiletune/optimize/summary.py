@@ -51,7 +51,8 @@ def choices(groups: Sequence[Group], devices: Sequence[Device], new: Sequence[Sc
             eager, converted, why = use.how == EAGER, use.in_module and use.how != COMPILED, _unless_tuned(use)
             workload = use.workload if why else group.task.workload
             if (way := (workload, eager, converted, why)) not in decided:
-                resolver = Resolver(databases[op], op.visible(workload.shape), device, eager=eager, unless_tuned=why)
+                static = use.how == COMPILED and len(group.uses) == 1
+                resolver = Resolver(databases[op], op.visible(workload.shape), device, (), eager, why, static)
                 objection = converted and HostTimeRule(borrows=True, gradients=False).objection(resolver)
                 decided[way] = None if objection else resolver.resolve(lambda _: None).config
             found[use, device.slug] = decided[way]

@@ -19,7 +19,7 @@ def shapes(draw):
     unit, most = draw(st.sampled_from([1, 16, 16])), 3000 if ON_GPU else 150
     weights = draw(st.integers(1, 3))
     gated = weights == 2 and draw(st.booleans())
-    return {
+    shape = {
         "m": draw(st.sampled_from([1, 1, 2, 16, 19, 70, *([300, 1111] if ON_GPU else [])])),
         "n": weights * unit * draw(st.integers(1, most // unit // weights)),
         "k": unit * draw(st.integers(2, most // unit)),
@@ -32,6 +32,10 @@ def shapes(draw):
         "layout": draw(st.sampled_from(["nt", "nt", "nn"])),
         "dtype": draw(st.sampled_from(["f16", "f32", *(["bf16"] if ON_GPU else [])])),
     }
+    if weights == 1 and draw(st.booleans()):
+        shape |= {"bias": True, "scale": True}
+        shape |= {"activation": "relu", "residual_first": True} if shape["residual"] else {}
+    return shape
 
 
 def empty_calls(call):

@@ -43,8 +43,9 @@ class Compiled:
     @property
     def folded(self):
         """Each fused_linear of the last graph, and then each fused_quant_linear, in words."""
-        found, calls = [], self._calls("fused_linear") + self._calls("fused_quant_linear")
-        for _, (_, weights, *_, biases, norm, _, _, _, _, activation, gated, residual) in calls:
+        found, calls = [], [args[:-2] for _, args in self._calls("fused_linear")]
+        calls += [args for _, args in self._calls("fused_quant_linear")]
+        for _, weights, *_, biases, norm, _, _, _, _, activation, gated, residual in calls:
             steps = norm, len(weights), biases and "bias", activation, gated and "gated", residual and "residual"
             found.append(" ".join(str(step) for step in steps if step and step != "none"))
         return found

@@ -61,7 +61,8 @@ def test_a_decoding_step(family, batch, folded):
     assert_close((model(**case.inputs).logits, layer.keys, layer.values), (expected, *written), **CLOSE)
     assert [d.shape["rotary"] for d in tiletune.decisions() if d.op == "cached_attention"][-1] == (family != "gpt2")
     assert model.folded == folded
-    assert [model.counts[name] for name in ("cached_attention", "mm", "addmm", "rsqrt")] == [1, 0, 0, 0]
+    assert [model.counts[name] for name in ("cached_attention", "addmm", "rsqrt")] == [1, 0, 0]
+    assert model.counts["mm"] <= (family != "gpt2")  # some versions compute the rotation's angles by a product
 
 
 def test_a_prompt_loses_its_fixed_mask_and_keeps_pytorchs_products():

@@ -222,3 +222,26 @@ def test_with_dynamic_sizes_a_norm_is_folded_and_guards_its_eps():
     for rows, eps, graphs in ((3, 0.5, 1), (5, 0.5, 1), (5, 3.0, 2)):
         assert_close(model(x := randn(rows, 16), eps), layer(x, eps), atol=1e-4, rtol=1e-4)
         assert (len(model.graphs), model.folded) == (graphs, ["rms 1"])
+
+
+def test_a_convolution_of_one_pixel_takes_its_batch_norm_and_residual():
+    def images(channels):
+        return randn(2, channels, 5, 4).half().contiguous(memory_format=torch.channels_last)
+
+    norm, weight = torch.nn.BatchNorm2d(8).to(WHERE).half().eval().requires_grad_(False), randn(8, 16, 1, 1).half() / 4
+    for each in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
+        each.uniform_(0.5, 2)
+    factors, wide = randn(8, 1, 1).half(), randn(8, 16, 3, 3).half() / 12
+
+    def model(inputs, skip):
+        a, b, c, d, e, f, g, h = inputs
+        taken = F.relu(norm(F.conv2d(a, weight)) + skip), F.silu(norm(F.conv2d(b, weight, norm.bias)))
+        taken += F.conv2d(c, weight) * factors, F.conv2d(d, weight) - factors
+        shared = F.conv2d(g, weight)
+        left = factors - F.conv2d(e, weight), norm(F.conv2d(f, weight, stride=2)), shared * shared.mean((0, 2, 3), True)
+        return *taken, *left, F.adaptive_avg_pool2d(norm(F.conv2d(h, wide)), 1)
+
+    with tiletune.override("fused_linear", {"variant": "tiles"}):
+        compiled = checked(model, [images(16) for _ in range(8)], images(8), tolerance=2e-2)
+    assert compiled.folded == ["1 bias relu residual", "1 bias silu", "1 bias", "1 bias"]
+    assert compiled.counts["convolution"] == 4

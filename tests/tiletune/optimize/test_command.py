@@ -1,6 +1,7 @@
 """`tiletune optimize` on real programs. Meta tensors give them recorded shapes at no cost."""
 
 import json
+import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -58,7 +59,7 @@ def run(*arguments):
 @pytest.fixture(autouse=True)
 def no_gpu(monkeypatch, tmp_path):
     monkeypatch.setattr(optimize_module, "gpu_present", lambda: False)
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     monkeypatch.chdir(tmp_path)
 
 
