@@ -7,20 +7,9 @@ import argparse
 import time
 from pathlib import Path
 
-from transformers import CompileConfig, PreTrainedTokenizerFast, TextStreamer
+from transformers import PreTrainedTokenizerFast, TextStreamer
 
 import tiletune
-
-
-class TimedStreamer(TextStreamer):
-    def __init__(self, tokenizer):
-        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        self.times = []  # of the prompt, and then of each new token
-
-    def put(self, value):
-        self.times.append(time.perf_counter())
-        super().put(value)
-
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("file", type=Path, help="a GGUF file, or the first part of one")
@@ -45,12 +34,19 @@ if tokenizer.chat_template:
 else:
     inputs = tokenizer(arguments.prompt, return_tensors="pt")
 
-options = {**inputs.to(model.device), "max_new_tokens": arguments.tokens}
-if model.device.type == "cuda":
-    options |= {"cache_implementation": "static", "compile_config": CompileConfig(backend="tiletune", fullgraph=True)}
-model.generate(**options, streamer=(streamer := TimedStreamer(tokenizer)))
+tokens = inputs.input_ids[0]
+streamer = TextStreamer(tokenizer, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+decoder = tiletune.Decoder(model, len(tokens) + arguments.tokens, compiled=[1] if model.device.type == "cuda" else [])
+end = model.generation_config.eos_token_id
+ends, times = end if isinstance(end, list) else [end], []
+for _ in range(arguments.tokens):
+    tokens = decoder(tokens).argmax().view(1).cpu()
+    times.append(time.perf_counter())
+    streamer.put(tokens)
+    if tokens.item() in ends:
+        break
+streamer.end()
 
-times = streamer.times[1:]
 print(f"\n{len(times)} tokens on {model.device}. The first came {times[0] - start:.1f} s after loading began.")
-if len(steady := times[3:]) > 1:  # on a GPU, the three steps after the first token compile and record a CUDA graph
-    print(f"{(len(steady) - 1) / (steady[-1] - steady[0]):.1f} tokens a second after the fourth.")
+if len(times) > 1:
+    print(f"{(len(times) - 1) / (times[-1] - times[0]):.1f} tokens a second after the first.")

@@ -36,12 +36,14 @@ if TYPE_CHECKING:
     from tiletune.kernels.quant_linear.frontend import in_torch as quant_linear
     from tiletune.kernels.quant_linear.weight import QuantWeight
     from tiletune.kernels.scan.frontend import in_torch as scan
+    from tiletune.loader.decoder import Decoder
     from tiletune.loader.load import load_gguf
     from tiletune.outside.operator import OutsideOperator as Operator
     from tiletune.training.module import EmbeddingBags
 
 __version__ = "0.1.0"
 __all__ = [
+    "Decoder",
     "EmbeddingBags",
     "Operator",
     "QuantWeight",
@@ -73,6 +75,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Decoder": "tiletune.loader.decoder:Decoder",
     "EmbeddingBags": "tiletune.training.module:EmbeddingBags",
     "Operator": "tiletune.outside.operator:OutsideOperator",
     "QuantWeight": "tiletune.kernels.quant_linear.weight:QuantWeight",

@@ -36,6 +36,7 @@ def write_file(name: str, path: Path) -> None:
     """It has no tokenizer. Each format's blocks repeat, so writing costs no more than the disk's time."""
     model, kind = FILES[name]
     writer, tensors = gguf.GGUFWriter(path, "llama"), dict(_tensors(model, kind))
+    matrix_data = cache(_matrix)
     writer.add_block_count(model.layers)
     writer.add_context_length(8192)
     writer.add_embedding_length(model.width)
@@ -47,13 +48,12 @@ def write_file(name: str, path: Path) -> None:
     writer.add_vocab_size(model.vocabulary)
     writer.add_tokenizer_model("none")
     for stem, matrix in tensors.items():
-        data = _matrix(*matrix) if matrix else np.ones(model.width, np.float32)
+        data = matrix_data(*matrix) if matrix else np.ones(model.width, np.float32)
         writer.add_tensor(f"{stem}.weight", data, raw_dtype=gguf.GGMLQuantizationType[matrix[0]] if matrix else None)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    _matrix.cache_clear()
 
 
 def _tensors(model: Llama, kind: str) -> Iterator[tuple[str, tuple[str, int, int] | None]]:
@@ -76,7 +76,6 @@ def _tensors(model: Llama, kind: str) -> Iterator[tuple[str, tuple[str, int, int
         yield "output", (head, model.vocabulary, width)
 
 
-@cache
 def _matrix(name: str, n: int, k: int) -> np.ndarray:
     weights, size = gguf.GGML_QUANT_SIZES[kind := gguf.GGMLQuantizationType[name]]
     blocks = np.random.default_rng(0).integers(0, 256, (_BLOCKS, size), np.uint8)

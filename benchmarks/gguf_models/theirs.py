@@ -1,10 +1,9 @@
-"""Times llama.cpp through llama-cpp-python, and prints JSON: `null` if that is missing, or cannot use the device.
+"""Times llama.cpp through llama-cpp-python, and prints JSON: `null` if that cannot use the device.
 
 python -m benchmarks.gguf_models.theirs FILE DEVICE PROMPT_TOKENS DECODED_TOKENS
 """
 
 import importlib
-import importlib.util
 import json
 import sys
 from functools import partial
@@ -14,8 +13,6 @@ from benchmarks.gguf_models.method import WARM_UPS, tokens_a_second
 
 
 def measured(file: str, device: str, prompt: int, decoded: int) -> dict[str, Any] | None:
-    if importlib.util.find_spec("llama_cpp") is None:
-        return None
     llama_cpp = importlib.import_module("llama_cpp")
     if device == "cuda" and not llama_cpp.llama_supports_gpu_offload():
         return None

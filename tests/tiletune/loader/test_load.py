@@ -1,16 +1,19 @@
 """`load_gguf`, against the models that its files were written from."""
 
+import itertools
 import re
 import runpy
 import shutil
 import subprocess
 import sys
 import warnings
+from unittest import mock
 
 import gguf
 import numpy as np
 import pytest
 import torch
+from torch._inductor import compile_fx
 
 import tiletune
 from benchmarks.gguf_models.__main__ import summary
@@ -190,13 +193,48 @@ def test_bad_input_gets_a_message(path, monkeypatch):
             loaded(damaged)
 
 
+@pytest.mark.parametrize("case", [case for case in CASES if "27b" not in case])
+def test_a_decoder_gives_the_logits_of_the_whole_sequence(path, case):
+    tiny(path, case)
+    model, tokens = loaded(path), PROMPT[0]
+    decoder = tiletune.Decoder(model, 20, compiled=[1, 3] if ON_GPU and case == "llama" else [])
+    expected = model(tokens[None].to(WHERE)).logits[0].cpu()
+    decoder([5, 6])
+    decoder.reset()
+    logits = {end: decoder(tokens[start:end]) for start, end in itertools.pairwise([0, 14, 15, 18, 19, 20])}
+    assert all(error(each, expected[end - 1]) < (1e-2 if ON_GPU else 1e-4) for end, each in logits.items())
+
+
+def test_a_decoders_step_rotates_and_writes_its_cache_within_attention(tmp_path):
+    sizes = {"num_hidden_layers": 1, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+    original = tiny(path := tmp_path / "model.gguf", sizes=sizes, kinds=["Q8_0"])
+    watched = Compiled(None)
+    with mock.patch.object(compile_fx, "compile_fx_inner", watched._compile):
+        decoder = tiletune.Decoder(tiletune.load_gguf(path, WHERE, torch.float16), 4)
+    assert error(decoder(3), original(torch.tensor([[3]])).logits[0, 0]) < 1e-2
+    assert [watched.counts[name] for name in ("cached_attention", "fused_quant_linear", "index_put")] == [1, 5, 0]
+
+
+def test_a_decoder_refuses_bad_input_and_keeps_its_sequence(path):
+    tiny(path)
+    model = loaded(path)
+    for arguments, message in [((0,), "max_tokens must"), ((4, [5]), "from 1 to max_tokens")]:
+        with pytest.raises(InputError, match=message):
+            tiletune.Decoder(model, *arguments)
+    (decoder := tiletune.Decoder(model, 4, compiled=[]))(1)
+    wrong = [[], [1.5], [[1], [2]], [1] * 4, [-1], [len(TOKENS)]]
+    for tokens, message in zip(wrong, ["one or", "whole", "sequence", "over", "from 0", "from 0"], strict=True):
+        with pytest.raises(InputError, match=message):
+            decoder(tokens)
+    assert error(decoder([[2, 3]]), model(torch.tensor([[1, 2, 3]], device=WHERE)).logits[0, -1].cpu()) < 1e-2
+
+
 def test_the_benchmarks_file_loads_and_a_recorded_rival_is_marked(path):
     write_file("tiny", path)
     logits = loaded(path)(PROMPT.to(WHERE) % 64).logits
     assert 0.01 < logits.std() < 10
-    timed = {"tokens_a_second": 30.0, "compile_s": 1}
-    ours = {"memory": 1.0, "first_token_s": 1, "decode": timed, "prompt": timed}
-    results = {"file_mb": 1, "cold": ours, "warm": {"first_token_s": 1}}
+    timed = {"tokens_a_second": 30.0, "compile_s": 1, "device_us": None}
+    results = {"file": {"mb": 1}, "cold": {"memory": 1.0, "first_token_s": 1}, "decode": timed}
     results["llama.cpp"] = {"decode": 10, "prompt": 20, "recorded_on": "H100"}
     assert summary("tiny", results, "H100")[2].endswith("10.0 (recorded on an H100), so ours is 3.00 times")
     assert summary("tiny", results, "A100")[2].endswith("10.0 (recorded on an H100)")
