@@ -38,6 +38,7 @@ _RECORDED = {  # llama-cpp-python 0.3.36 on files of these shapes, by the method
     "1b-q4_k_m": {"decode": 893, "prompt": 41641},
 }
 _PRODUCTS = [f"q4_k-{layer}-1,batch={2**at}" for layer in ("up", "down") for at in range(7, 12)]
+_one_warm = threading.Lock()  # a third copy of every model might not fit the GPU
 
 Keep = Callable[[str, Any], None]  # takes a part of one file's results
 
@@ -82,12 +83,16 @@ def measure(name: str, folder: Path, options: Any, keep: Keep) -> None:
         for line in lines:
             keep(label, known := known | line)
 
+    def warm() -> None:
+        with _one_warm:
+            keep_all("warm", ours("decode", "--started", time.time()))
+
     def decode(pool: ThreadPoolExecutor) -> None:
         lines = timed("decode", "--started", time.time())
         keep("cold", next(lines))
-        warm = pool.submit(lambda: keep_all("warm", ours("decode", "--started", time.time())))
+        again = pool.submit(warm)
         keep_all("decode", lines)
-        warm.result()
+        again.result()
 
     at_once = options.together > 1
     with ThreadPoolExecutor(2) as pool:

@@ -103,6 +103,7 @@ def main() -> None:
     importlib.import_module("transformers.models.llama.modeling_llama")  # which needs no lock
     with clock.locked(shared=True):
         model = load(options.file)
+        torch.cuda.empty_cache()  # for the other processes
     if options.started:
         print(json.dumps(first_token(model, options.file.stat().st_size, clock, options.started)), flush=True)
     if options.step:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from types import MappingProxyType
 
 from space.errors import InputError
 from space.operator import Collected
@@ -55,7 +56,8 @@ class FusedQuantLinear(QuantProduct):
     workloads = WORKLOADS
     borrows_within = CLOSE
     exported = (("frontend", "QuantWeight"),)
-    collected = Collected(first=60, shared=12, alone=12, guided=30)
+    collected = Collected(first=4, shared=2, alone=2, guided=8)  # `promising` has the configs that are worth timing
+    followers = MappingProxyType({"8b-head": "8b-qkv"})
 
     @staticmethod
     def work(workload: Workload) -> Work:

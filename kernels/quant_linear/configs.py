@@ -7,7 +7,7 @@ A workload of quant_linear lacks the fields for further weights and folded steps
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from space.configs import Constraint, Space
@@ -327,6 +327,16 @@ def default(workload: Workload, device: Device) -> Config:
     return space(workload, device).nearest_valid(wish | {"EARLY": True})
 
 
+def promising(workload: Workload, device: Device) -> Iterator[Config]:
+    """What the predictors have not seen: `teams` by rule, and the neighbours of the rule's other new variants."""
+    if _has_teams(workload, device):
+        yield _teams_by_rule(workload, device)
+    if (config := default(workload, device))["variant"] not in OWN_VARIANTS:
+        yield config
+        near = space(workload, device).neighbours(config)
+        yield from (each for each in near if each["variant"] == config["variant"] and each.get("EARLY", True))
+
+
 def _dense_by_rule(workload: Workload, device: Device) -> dict[str, Value]:
     """The widest tiles if they fill the GPU, since those win for matmul."""
     tiles = -(-workload.size("batch") // 128) * -(-_columns(workload) * _passes(workload) // 256)
@@ -342,7 +352,7 @@ def _teams_by_rule(workload: Workload, device: Device) -> Config:
         g = geometry(workload, device, config)
         return -(-g.programs // _units(device)) * (g.steps * max(16 * g.lines + 200, _UNPACK_CYCLES) + _TILE_CYCLES)
 
-    wish: Config = {"variant": "teams", "SPLITS": 1, "num_warps": 8, "AHEAD": 2}
+    wish: Config = {"variant": "teams", "SPLITS": 1, "num_warps": 8, "AHEAD": 2, "EARLY": True}
     return min(({**wish, "LINES": lines} for lines in _even_lines(workload.size("batch"))), key=cycles)
 
 

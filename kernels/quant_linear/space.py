@@ -13,7 +13,15 @@ from space.knobs import Config
 from space.operator import Collected, Operator
 from space.plan import Spec
 from space.workload import TORCH_DTYPES, Field, Shape, Workload
-from tiletune.kernels.quant_linear.configs import OWN_VARIANTS, default, features, kernels_by_rule, space, work
+from tiletune.kernels.quant_linear.configs import (
+    OWN_VARIANTS,
+    default,
+    features,
+    kernels_by_rule,
+    promising,
+    space,
+    work,
+)
 from tiletune.kernels.quant_linear.layout import BLOCKS, CODED, QuantCall, packed_bytes
 from tiletune.kernels.quant_linear.llama_cpp import BATCHES, LAYERS, recorded
 from tiletune.kernels.real_models import draw_count, draw_transformer
@@ -67,6 +75,7 @@ class QuantProduct(Operator):
 
     space = staticmethod(space)
     default = staticmethod(default)
+    promising = staticmethod(promising)
     features = staticmethod(features)
     work = staticmethod(work)
 

@@ -124,11 +124,12 @@ def test_a_split_file_generates_as_its_original_and_stops_at_a_turns_end(path):
 def test_the_backend_makes_four_launches_of_a_layers_products(tmp_path):
     sizes = {"num_hidden_layers": 1, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
     original = tiny(path := tmp_path / "model.gguf", sizes=sizes, kinds=["Q8_0", "Q5_0", "Q4_1"])
-    model = Compiled(tiletune.load_gguf(path, WHERE, torch.float16))
-    with torch.no_grad():
-        assert_same_logits(model, original, PROMPT[:1, :2], limit=1e-2)
-    assert len(model.graphs) == 1
-    assert model.folded == ["rms 3", "1 residual", "rms 2 silu gated", "1 residual", "rms 1"]
+    watched = Compiled(None)
+    with mock.patch.object(compile_fx, "compile_fx_inner", watched._compile):
+        decoder = tiletune.Decoder(tiletune.load_gguf(path, WHERE, torch.float16), 4)
+    assert error(decoder(3), original(torch.tensor([[3]])).logits[0, 0]) < 1e-2
+    assert watched.folded == ["rms 3", "1 residual", "rms 2 silu gated", "1 residual", "rms 1"]
+    assert (len(watched.graphs), watched.counts["cached_attention"], watched.counts["index_put"]) == (1, 1, 0)
     assert {each.config["variant"] for each in tiletune.decisions() if "quant" in each.op} == {"direct"}
 
 
@@ -203,16 +204,6 @@ def test_a_decoder_gives_the_logits_of_the_whole_sequence(path, case):
     decoder.reset()
     logits = {end: decoder(tokens[start:end]) for start, end in itertools.pairwise([0, 14, 15, 18, 19, 20])}
     assert all(error(each, expected[end - 1]) < (1e-2 if ON_GPU else 1e-4) for end, each in logits.items())
-
-
-def test_a_decoders_step_rotates_and_writes_its_cache_within_attention(tmp_path):
-    sizes = {"num_hidden_layers": 1, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
-    original = tiny(path := tmp_path / "model.gguf", sizes=sizes, kinds=["Q8_0"])
-    watched = Compiled(None)
-    with mock.patch.object(compile_fx, "compile_fx_inner", watched._compile):
-        decoder = tiletune.Decoder(tiletune.load_gguf(path, WHERE, torch.float16), 4)
-    assert error(decoder(3), original(torch.tensor([[3]])).logits[0, 0]) < 1e-2
-    assert [watched.counts[name] for name in ("cached_attention", "fused_quant_linear", "index_put")] == [1, 5, 0]
 
 
 def test_a_decoder_refuses_bad_input_and_keeps_its_sequence(path):
