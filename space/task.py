@@ -109,6 +109,10 @@ class Tunable:
         """What to try when no schedule applies."""
         return [self.default(workload, device)]
 
+    def rule_beats_predictor(self, workload: Workload, device: Device) -> bool:
+        """True where `default` has a faster kernel than those that the predictor was trained on."""
+        return False
+
     def left_to_torch(self, workload: Workload) -> str | None:
         """Why PyTorch should run this workload unless it or a close one has been tuned, if it should."""
         return None

@@ -26,7 +26,8 @@ _BY_WARPS, _BY_TILES = ("warps", "direct"), ("tiles", "staged")
 _MOST_SCRATCH, _LONGEST_DENSE_ROW = 1 << 30, 1 << 20
 _MOST_ALONG = _MOST_SPLITS = 8
 _TEAMS_BYTES = 1 << 30  # of a weight, so that positions fit 32 bits
-_UNPACK_CYCLES, _TILE_CYCLES = 1400, 5000  # estimates for `teams`: to unpack a step, and to start and store a tile
+_UNPACK_LINES = 112  # a tile of `teams` takes as long as its LINES and this many more would. Fitted on an H200
+_LEAST_LINES = 96  # by rule. With fewer, the variants that divide k were faster
 # The words that a thread holds for a step of a row. A table's entries take some more.
 _WORDS = {
     "Q4_K": 12, "Q5_K": 14, "Q6_K": 14, "Q8_0": 19, "Q4_0": 11, "Q4_1": 13, "Q5_0": 13, "Q5_1": 15, "Q2_K": 8,
@@ -312,8 +313,17 @@ def space(workload: Workload, device: Device) -> Space:
     )
 
 
+def takes_teams(workload: Workload, device: Device) -> bool:
+    """By rule, in place of what `kernels_by_rule` says."""
+    if not _has_teams(workload, device):
+        return False
+    return workload.size("batch") > _DENSE_ABOVE or int(_teams_by_rule(workload, device)["LINES"]) >= _LEAST_LINES
+
+
 def default(workload: Workload, device: Device) -> Config:
     """As many warps as the GPU holds at once. On Hopper, tiles from a batch of 33 on, or 17 if they fill it."""
+    if takes_teams(workload, device):
+        return _teams_by_rule(workload, device)
     batch, n, kernels = workload.size("batch"), _columns(workload), kernels_by_rule(workload)
     tiled = _has_wgmma(device) and batch > (16 if n >= 64 * _units(device) else 32)
     wish = _tiles_by_rule(workload, _units(device)) if tiled else _warps_by_rule(workload, device)
@@ -346,14 +356,15 @@ def _dense_by_rule(workload: Workload, device: Device) -> dict[str, Value]:
 
 
 def _teams_by_rule(workload: Workload, device: Device) -> Config:
-    """The tile with which the busiest multiprocessor needs the fewest cycles."""
+    """The tile with which the busiest multiprocessor ends first."""
 
-    def cycles(config: Config) -> int:
+    def duration(config: Config) -> int:
         g = geometry(workload, device, config)
-        return -(-g.programs // _units(device)) * (g.steps * max(16 * g.lines + 200, _UNPACK_CYCLES) + _TILE_CYCLES)
+        return -(-g.programs // _units(device)) * (g.lines + _UNPACK_LINES)
 
-    wish: Config = {"variant": "teams", "SPLITS": 1, "num_warps": 8, "AHEAD": 2, "EARLY": True}
-    return min(({**wish, "LINES": lines} for lines in _even_lines(workload.size("batch"))), key=cycles)
+    wish: Config = {"variant": "teams", "SPLITS": 1, "num_warps": 8, "EARLY": True}
+    heights = _even_lines(workload.size("batch"))
+    return min(({**wish, "AHEAD": int(lines < 192), "LINES": lines} for lines in heights), key=duration)
 
 
 def _tiles_by_rule(workload: Workload, units: int) -> dict[str, Value]:

@@ -20,6 +20,7 @@ from tiletune.kernels.quant_linear.configs import (
     kernels_by_rule,
     promising,
     space,
+    takes_teams,
     work,
 )
 from tiletune.kernels.quant_linear.layout import BLOCKS, CODED, QuantCall, packed_bytes
@@ -76,6 +77,7 @@ class QuantProduct(Operator):
     space = staticmethod(space)
     default = staticmethod(default)
     promising = staticmethod(promising)
+    rule_beats_predictor = staticmethod(takes_teams)
     features = staticmethod(features)
     work = staticmethod(work)
 

@@ -130,7 +130,10 @@ def test_the_rule_takes_the_kernel_that_it_means_to():
         gate = {"n2": n, "gated": True, "norm": "rms"} if rng.random() < 0.5 else {}
         sizes = {"batch": batch, "n": n, "k": rng.choice([256, 4096]), "format": rng.choice(list(BLOCKS))}
         variant = OP.default(make_workload(OP, sizes | gate), device)["variant"]
-        assert variant == ("dense" if batch > 512 else "staged" if batch > 32 and device.arch == "sm_90" else "direct")
+        if device.arch != "sm_90":
+            assert variant == ("dense" if batch > 512 else "direct")
+        else:
+            assert variant in (["teams"] if batch > 512 else ["staged", "teams"] if batch > 32 else ["direct"])
 
 
 def test_a_plans_hash_covers_the_pieces_that_it_borrows(monkeypatch):

@@ -193,17 +193,17 @@ def test_a_config_that_must_move_stays_on_the_tensor_cores():
         assert OP.default(workload, device)["variant"] == OP.space(workload, device).closest(lent)["variant"] == "warps"
 
 
-def test_the_rules_unmeasured_variants_run_only_where_no_measured_kernel_fits():
+def test_the_predictor_chooses_among_its_own_kernels_unless_the_rule_takes_teams():
     database, h100 = open_database(OP), find_device("H100")
     for text, by_rule, source, variant in [
-        ("q4_k-up-512", "tiles", "tuned", "tiles"),
-        ("batch=400", "tiles", "predicted", "tiles"),
-        ("batch=600", "dense", "predicted", "tiles"),
-        ("batch=600,n=262144", "tiles", "predicted", "tiles"),  # its scratch would be too large
+        ("q4_k-up-32", "tiles", "tuned", "tiles"),
+        ("batch=128,n=4096", "tiles", "predicted", "tiles"),
+        ("batch=400", "teams", "default", "teams"),
+        ("batch=600,n=524288", "tiles", "predicted", "tiles"),  # too large for teams, and for dense's scratch
         ("dtype=bf16", "direct", "predicted", "warps"),
         ("batch=8,dtype=bf16", "warps", "predicted", "warps"),
         ("format=q4_0", "direct", "default", "direct"),
-        ("format=iq4_xs,batch=512", "staged", "default", "staged"),
+        ("format=iq4_xs,batch=64", "staged", "default", "staged"),
     ]:
         decision = Resolver(database, (workload := parse_workload(OP, text)).shape, h100).best_kernel()
         assert OP.default(workload, h100)["variant"] == by_rule, text
