@@ -88,8 +88,8 @@ def _converted(parts, at, offset, squares, SPLIT: tl.constexpr):
         values += (x,)
         largest = tl.maximum(largest, tl.max(tl.abs(x), 1))
     bits = tl.reshape(largest.to(tl.int32, bitcast=True) >> 23 & 255, [SPLIT.warps, 8 // LINES, LINES, 4])
-    bits = tl.reshape(tl.permute(bits, 0, 2, 1, 3), [SPLIT.warps, LINES, 32 // LINES])
-    exponent = tl.maximum(tl.max(bits, 2), 15)[:, None, :]
+    # In two steps: Triton 3.6 shuffles among the wrong threads if the bits of their numbers along an axis have a gap.
+    exponent = tl.maximum(tl.max(tl.max(bits, 3), 1), 15)[:, None, :]
     exponent = tl.reshape(tl.broadcast_to(exponent, [SPLIT.warps, 8 // LINES, LINES]), [SPLIT.warps, 8])
     own_exponent = tl.reshape(tl.broadcast_to(exponent[:, :, None], [SPLIT.warps, 8, 4]), [at.shape[0], 1])
     words = ()  # type: tuple

@@ -37,6 +37,7 @@ def config_for(workload, **keep):
     ("text", "keep"),
     [
         (f"{THREE},batch=3,norm=rms", {"PREPARE": False}),
+        ("n=9,k=64,format=q8_0,batch=2,dtype=bf16", {"PREPARE": False}),
         (f"{GATE},norm=rms", {"PREPARE": False, "num_warps": 2}),
         (f"{GATE},batch=17,norm=layer", {"variant": "staged", "SPLITS": 2}),
         (f"{THREE.replace('288', '32')},batch=65,activation=gelu", {"variant": "dense"}),
