@@ -12,6 +12,7 @@ from space.kernel_hash import source_hash
 from space.knobs import Config
 from space.operator import Collected, Operator
 from space.plan import Spec
+from space.schedule import Schedule
 from space.workload import TORCH_DTYPES, Field, Shape, Workload
 from tiletune.kernels.quant_linear.configs import (
     OWN_VARIANTS,
@@ -114,6 +115,15 @@ class QuantLinear(QuantProduct):
         n, k = rng.choice(list(draw_transformer(rng).products.values()))
         batch = rng.choice((1, draw_count(rng, 1, 32), draw_count(rng, 1, 2048)))
         return {"batch": batch, "n": n, "k": k, "format": rng.choice((*CODED, *BLOCKS)).lower()}
+
+    def outdated(self, schedule: Schedule, file: str | None) -> str | None:
+        """A shipped schedule gives way to `teams` where the rule takes that, unless it has been timed against it."""
+        timed = [schedule.config or {}, *(other.config for other in schedule.others)]
+        if file and Path(file).resolve() == Path(__file__).resolve().with_name("schedules.json"):
+            raced = any(config.get("variant") == "teams" for config in timed)
+            if not raced and takes_teams(schedule.workload, schedule.device):
+                return "the variant teams has been added"
+        return None
 
     def recorded(self, workload: Workload, device: Device) -> tuple[Contender, ...]:
         return recorded(workload, device)

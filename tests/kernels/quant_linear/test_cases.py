@@ -198,6 +198,7 @@ def test_the_predictor_chooses_among_its_own_kernels_unless_the_rule_takes_teams
     for text, by_rule, source, variant in [
         ("q4_k-up-32", "tiles", "tuned", "tiles"),
         ("batch=128,n=4096", "tiles", "predicted", "tiles"),
+        ("q4_k-up-512", "teams", "default", "teams"),  # its shipped schedule never met teams
         ("batch=400", "teams", "default", "teams"),
         ("batch=600,n=524288", "tiles", "predicted", "tiles"),  # too large for teams, and for dense's scratch
         ("dtype=bf16", "direct", "predicted", "warps"),
