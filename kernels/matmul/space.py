@@ -40,8 +40,8 @@ FIELDS: tuple[Field, ...] = (
 # The products of one layer of an 8B language model, as n and k.
 _PROJECTIONS = {"qkv": (6144, 4096), "out": (4096, 4096), "up": (14336, 4096), "down": (4096, 14336)}
 _TOKENS = {
-    "qkv": (1, 16, 128, 300, 1024, 4096),
-    "out": (1, 32, 256, 1024, 1500),
+    "qkv": (1, 16, 128, 1024, 4096),
+    "out": (1, 32, 256, 1024),
     "up": (1, 64, 256, 2048),
     "down": (1, 64, 512, 4096),
 }
