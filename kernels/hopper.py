@@ -15,6 +15,7 @@ from space.plan import Descriptor
 # Triton renamed these after 3.6.
 copy_in = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 copy_out = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+wait_for_team = getattr(gl, "barrier", None) or gl.thread_barrier
 wait_for_stores = tma.store_wait
 
 

@@ -81,7 +81,8 @@ def _layers(*widths: int) -> nn.Sequential:
 def _transformer(kind: Any, family: str, sizes: dict[str, Any], dtype: torch.dtype) -> Any:
     """The same weights in every type."""
     config = transformers.AutoConfig.for_model(family, **sizes)
-    return kind.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa").to(dtype).eval()
+    model = kind.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa").eval()
+    return model if dtype is torch.bfloat16 else model.to(dtype)  # `to` would round the rotation's frequencies
 
 
 _decoder = partial(_transformer, transformers.AutoModelForCausalLM)

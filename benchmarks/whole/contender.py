@@ -18,7 +18,8 @@ import tiletune
 from benchmarks.whole.architectures import NEW_TOKENS, Generation, build
 from search.measure.timing import Timer
 from search.workers.gpu_lock import gpu_lock
-from space.compat.observing import around_autotuning
+from space.compat.observing import around_autotuning, before_inductor_times
+from space.compat.torch_internals import hold_gpu
 from tiletune.backend.compiler import compile_graph
 
 # torch.compile's arguments. CUDA graphs are left out because the timer captures every contender in one.
@@ -33,11 +34,14 @@ class Contender:
     def __init__(self, case: str, name: str) -> None:
         torch.set_grad_enabled(False)
         around_autotuning(importlib.import_module("torch._inductor.runtime.benchmarking"), self._alone)
+        # On a busy host, Inductor would time its own launching and choose slow kernels. So let the host get ahead.
+        before_inductor_times(partial(hold_gpu, 1_000_000))
         self._case, self._compiling, self._waited_s = case, COMPILING[name], 0.0
         self._is_timed = False  # from then on, the parent process holds the lock
         with gpu_lock(shared=True):
             self._built = build(case)
             torch.cuda.synchronize()
+            torch.cuda.empty_cache()
 
     @contextmanager
     def _alone(self) -> Iterator[None]:

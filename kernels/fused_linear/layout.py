@@ -60,7 +60,11 @@ def addressable(call: FusedCall) -> bool:
     rows = [(weight.stride(transposed), weight.shape[not transposed]) for weight in call.weights]
     rows.append((input_pitch(call), x.shape[-1]))
     steady = math.gcd(*result_widths(call), *(pitch for pitch, _ in rows)) % 8 == 0
-    return steady and all(each.aligned for each in (x, *call.weights)) and all(pitch >= size for pitch, size in rows)
+    return (
+        steady
+        and all(each.aligned for each in (x, *call.weights, call.residual or x))
+        and all(pitch >= size for pitch, size in rows)
+    )
 
 
 def input_pitch(call: FusedCall) -> int:

@@ -93,6 +93,20 @@ def around_autotuning(module: Any, block: Callable[[], AbstractContextManager[No
         setattr(owner := getattr(module, name), method, inside(getattr(owner, method)))
 
 
+def before_inductor_times(step: Callable[[], None]) -> None:
+    """`step` runs right before each series of launches that Inductor times."""
+    from torch._inductor.runtime.benchmarking import InductorBenchmarker
+
+    event_pairs = InductorBenchmarker.get_event_pairs
+
+    def get_event_pairs(*args: Any, **kwargs: Any) -> Any:
+        pairs = event_pairs(*args, **kwargs)
+        step()
+        return pairs
+
+    InductorBenchmarker.get_event_pairs = get_event_pairs  # type: ignore[method-assign]
+
+
 def in_place_of_inductor(compile_graph: Callable[[Any, Any, dict[str, Any]], Callable[..., Any]]) -> None:
     """It gets each graph that is meant for torch.compile's default backend, with its inputs and Inductor's options."""
     backend: Any = torch._TorchCompileInductorWrapper

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import inspect
 import json
 from collections import Counter
 from dataclasses import replace
@@ -12,7 +13,7 @@ import torch
 
 import tiletune
 from search.measure.gpu import Gpu
-from space.compat.observing import AUTOTUNERS, KernelRun, around_autotuning, in_place_of_inductor
+from space.compat.observing import AUTOTUNERS, KernelRun, around_autotuning, before_inductor_times, in_place_of_inductor
 from space.device import device_named
 from space.formats.workload_list import read_tasks
 from space.registry import find_operator
@@ -167,3 +168,13 @@ def test_the_default_backend_gives_tasks_and_keeps_inductors_kernels(tmp_path, m
     found = [(use.how, use.ours, calls) for use, calls in observed(tmp_path).calls.items()]
     assert found == ([] if broken else [(COMPILED, False, 3)])
     assert not any(decision.config for decision in tiletune.decisions())
+
+
+def test_a_step_runs_before_each_series_that_inductor_times(monkeypatch):
+    from torch._inductor.runtime.benchmarking import InductorBenchmarker
+
+    assert "self.get_event_pairs(" in inspect.getsource(InductorBenchmarker)
+    monkeypatch.setattr(InductorBenchmarker, "get_event_pairs", InductorBenchmarker.get_event_pairs)
+    steps = []
+    before_inductor_times(lambda: steps.append(1))
+    assert InductorBenchmarker().get_event_pairs(0) == [] and steps == [1]
