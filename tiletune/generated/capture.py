@@ -20,7 +20,7 @@ from tiletune.decorator.launches import Rehearsal
 from tiletune.decorator.measure.packing import Unportable
 from tiletune.generated.features import work_of
 from tiletune.generated.launch import Launch
-from tiletune.generated.portable import Encoder, write_sources
+from tiletune.generated.portable import ArgumentEncoder, write_sources
 from tiletune.generated.saved_call import SavedCall, storage_file
 from tiletune.generated.tunable import OPTIONS
 
@@ -53,7 +53,8 @@ class Capture:
 
     def write(self, folder: Path) -> SavedCall:
         launch, call, roles = self._launch, self._call, self._call.roles
-        encoder, read = Encoder({at: number for number, at in enumerate(call.memory)}), roles.read | roles.filled.keys()
+        encoder = ArgumentEncoder({at: number for number, at in enumerate(call.memory)})
+        read = roles.read | roles.filled.keys()
         own = launch.rehearsed(launch.own)
         kernel, (variants, configs) = encoder.encode(own.jit), self._variants(encoder)
         saved = SavedCall(
@@ -94,7 +95,7 @@ class Capture:
         assert isinstance(rule, Tolerance)
         return {"share": rule.share * (_STRICTER if is_default else 1), "steps": rule.steps}
 
-    def _variants(self, encoder: Encoder) -> tuple[list[Any], list[tuple[Config, int]]]:
+    def _variants(self, encoder: ArgumentEncoder) -> tuple[list[Any], list[tuple[Config, int]]]:
         """A grid sees only the tiles. A hook or a heuristic sees the whole config."""
         launch, numbers, configs = self._launch, dict[str, int](), list[tuple[Config, int]]()
         sees_all, known = launch.hook_only.pre_hook or launch.kernel.heuristics, dict[ConfigKey, int | None]()
@@ -116,7 +117,7 @@ class Capture:
         inputs = (bits(each) for label, each in tensors.items() if views[label].storage in roles.read - roles.written)
         return any(each.numel() > 1 and each.amin() == each.amax() for each in inputs)
 
-    def _variant(self, config: Config, encoder: Encoder) -> dict[str, Any]:
+    def _variant(self, config: Config, encoder: ArgumentEncoder) -> dict[str, Any]:
         launch = self._launch
         made = launch.rehearsed(config, rehearsal := Rehearsal(launch.arguments))
         if not rehearsal.only_fills or not rehearsal.written <= self._call.roles.written:

@@ -15,7 +15,7 @@ from tiletune.decorator.arguments import Arguments, View
 from tiletune.decorator.check.buffers import Buffers, Roles, bits, kept, poison_of
 from tiletune.decorator.check.output_check import Launching, Tolerance, agree
 from tiletune.generated.outliers import OUTLIERS, Outlier, without_nans
-from tiletune.generated.portable import Decoder
+from tiletune.generated.portable import ArgumentDecoder
 from tiletune.generated.saved_call import SavedCall, storage_file
 from tiletune.generated.tunable import OPTIONS
 
@@ -43,7 +43,7 @@ class CallCode:
 
     def __init__(self, saved: SavedCall, tensor: Callable[[View], Any] = lambda view: view) -> None:
         self.saved = saved
-        self.decode = Decoder(saved.functions, saved.folder, lambda *parts: tensor(self.view(*parts))).decode
+        self.decode = ArgumentDecoder(saved.functions, saved.folder, lambda *parts: tensor(self.view(*parts))).decode
         self._jit = self.decode(saved.kernel)
 
     def margin(self, number: int) -> int:
@@ -75,7 +75,7 @@ class LoadedCall:
         self._code = code = CallCode(saved, lambda view: self.buffers.tensor(view))
         self._memory = {(n + 1) * _SPACING: self._loaded(n, where) for n in range(len(saved.storages))}
         self._margins = {at: code.margin(number) for number, at in enumerate(self._memory)}
-        views = Decoder((), saved.folder, code.view).decode
+        views = ArgumentDecoder((), saved.folder, code.view).decode
         self._outputs = {label: views(output["view"]) for label, output in saved.outputs.items()}
         self._tolerances = {label: Tolerance(each["share"], each["steps"]) for label, each in saved.outputs.items()}
         written, read = (

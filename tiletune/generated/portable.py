@@ -29,7 +29,7 @@ _EVERYWHERE = {"triton", "torch", *sys.stdlib_module_names} - {"__main__"}
 _LAZY_ANNOTATIONS = __future__.annotations.compiler_flag
 
 
-class Encoder:
+class ArgumentEncoder:
     """It collects the `functions` that the values lead to. `storages` numbers the memory by its address."""
 
     def __init__(self, storages: Mapping[int, int]) -> None:
@@ -98,7 +98,7 @@ def write_sources(functions: Sequence[dict[str, Any]], folder: Path) -> None:
         (folder / f"function-{number}.py").write_text(entry.pop("text") + "\n", encoding="utf-8")
 
 
-class Decoder:
+class ArgumentDecoder:
     """`tensor` makes what stands for a tensor, from its storage's number, offset, shape, strides and type."""
 
     def __init__(self, functions: Sequence[Mapping[str, Any]], folder: Path, tensor: Callable[..., Any]) -> None:

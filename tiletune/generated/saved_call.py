@@ -21,7 +21,7 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class SavedCall:
-    """Values are as `portable.Encoder` gives them. Reading this needs neither torch nor Triton."""
+    """Values are as `portable.ArgumentEncoder` gives them. Reading this needs neither torch nor Triton."""
 
     folder: Path = field(compare=False)
     op: str
