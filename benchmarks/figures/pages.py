@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import raw
-from benchmarks.figures import kernels, models, replays, tuners
+from benchmarks.figures import kernels, models, quantized, replays, tuners
 
 PAGES = [raw.ROOT / name for name in ("README.md", "docs/benchmarks.md", "docs/results.md")]
 _BLOCK = re.compile(r"(<!-- figures: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -31,6 +31,7 @@ def generated(folder: Path = raw.FOLDER) -> dict[Path, str]:
         "dispatch": partial(tuners.dispatch, folder),
         "eager": partial(tuners.eager, folder),
         "whole": partial(models.whole, folder),
+        "gguf": partial(quantized.gguf, folder),
         "ragged": partial(models.ragged, folder),
         "decoding": models.decoding,
         "judge": partial(models.judge, folder),
