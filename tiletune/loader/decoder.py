@@ -26,19 +26,26 @@ class Decoder:
     def __init__(self, model: Any, max_tokens: int, compiled: Iterable[int] = (1,)) -> None:
         from transformers.cache_utils import Cache, StaticLayer
 
-        compiled, config = list(compiled), model.config
+        if not hasattr(config := getattr(model, "config", model), "num_key_value_heads"):
+            raise InputError(f"a Decoder needs a model from load_gguf, not a {type(model).__name__}.")
+        if not isinstance(compiled, Iterable):
+            raise InputError(f"compiled must be a list of lengths, such as [1], or [] for none. It is {compiled!r}.")
+        compiled = list(compiled)
         if not isinstance(max_tokens, int) or max_tokens < 1:
             raise InputError(f"max_tokens must be a whole number of at least 1, not {max_tokens!r}.")
         if not all(isinstance(length, int) and 1 <= length <= max_tokens for length in compiled):
             raise InputError(f"the lengths in compiled must be from 1 to max_tokens, not {compiled}.")
         self.max_tokens, self.length, self._model, self._device = max_tokens, 0, model, model.device
-        self._vocabulary = config.vocab_size
+        self._vocabulary, self._dtype = config.vocab_size, model.dtype
+        head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         # A sliding layer would count its tokens on the host, where a graph cannot. The mask still applies the window.
         self._cache = Cache(layers=[StaticLayer(max_tokens) for _ in range(config.num_hidden_layers)])
-        self._cache.early_initialization(1, config.num_key_value_heads, config.head_dim, model.dtype, self._device)
+        self._cache.early_initialization(1, config.num_key_value_heads, head, self._dtype, self._device)
         renamed = "cache" in inspect.signature(model.forward).parameters  # by newer versions of transformers
         self._options = {"cache" if renamed else "past_key_values": self._cache, "use_cache": True, "logits_to_keep": 1}
         self._steps = {length: self._compile(length) for length in dict.fromkeys(compiled)}
+        # A graph reads these by their addresses, which moving or converting the model would otherwise free.
+        self._weights = [each.detach() for each in (*model.parameters(), *model.buffers())] if compiled else []
 
     @torch.no_grad()
     def __call__(self, tokens: Tensor | Sequence[int] | int) -> Tensor:
@@ -59,7 +66,7 @@ class Decoder:
             held.copy_(tokens.reshape(1, count))
             logits = step()
         else:
-            logits = _next_logits(self._model, tokens.reshape(1, count).to(self._device), self._options)
+            logits = self._run_eagerly(tokens.reshape(1, count))
         self.length += count
         return logits
 
@@ -67,6 +74,17 @@ class Decoder:
         """Empties the sequence."""
         self._cache.reset()
         self.length = 0
+
+    def _run_eagerly(self, tokens: Tensor) -> Tensor:
+        if (self._model.device, self._model.dtype) != (self._device, self._dtype):
+            raise InputError("the model was moved or converted after this Decoder was made. Make a new Decoder.")
+        try:
+            return _next_logits(self._model, tokens.to(self._device), self._options)
+        except BaseException:  # such as a lack of memory, or Ctrl-C. Only the earlier layers have counted the tokens
+            layer: Any
+            for layer in self._cache.layers:
+                layer.cumulative_length.fill_(self.length)
+            raise
 
     @torch.no_grad()
     def _compile(self, length: int) -> tuple[Tensor, Callable[[], Tensor]]:

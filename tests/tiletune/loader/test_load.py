@@ -16,6 +16,8 @@ import torch
 from torch._inductor import compile_fx
 
 import tiletune
+from benchmarks import raw
+from benchmarks.figures import quantized
 from benchmarks.gguf_models.__main__ import summary
 from benchmarks.gguf_models.files import write_file
 from search.command.file import read_command
@@ -209,7 +211,7 @@ def test_a_decoder_gives_the_logits_of_the_whole_sequence(path, case):
 def test_a_decoder_refuses_bad_input_and_keeps_its_sequence(path):
     tiny(path)
     model = loaded(path)
-    for arguments, message in [((0,), "max_tokens must"), ((4, [5]), "from 1 to max_tokens")]:
+    for arguments, message in [((0,), "max_tokens must"), ((4, [5]), "from 1 to max_tokens"), ((4, 1), "a list")]:
         with pytest.raises(InputError, match=message):
             tiletune.Decoder(model, *arguments)
     (decoder := tiletune.Decoder(model, 4, compiled=[]))(1)
@@ -218,6 +220,28 @@ def test_a_decoder_refuses_bad_input_and_keeps_its_sequence(path):
         with pytest.raises(InputError, match=message):
             decoder(tokens)
     assert error(decoder([[2, 3]]), model(torch.tensor([[1, 2, 3]], device=WHERE)).logits[0, -1].cpu()) < 1e-2
+
+
+def test_a_decoder_keeps_its_sequence_when_a_call_is_interrupted(path):
+    tiny(path)
+    model = loaded(path)
+    (decoder := tiletune.Decoder(model, 4, compiled=[]))(1)
+    interrupted = mock.patch.object(model.model.layers[1], "forward", side_effect=KeyboardInterrupt)
+    with interrupted, pytest.raises(KeyboardInterrupt):
+        decoder([5, 6, 7])
+    assert error(decoder([2, 3]), model(torch.tensor([[1, 2, 3]], device=WHERE)).logits[0, -1].cpu()) < 1e-2
+
+
+def test_a_decoder_checks_its_model(path):
+    model = tiny(path, "qwen2")
+    del model.config.head_dim  # as in Qwen 2's own configurations
+    decoder = tiletune.Decoder(model, 4, compiled=[])
+    assert error(decoder([1, 2]), model(torch.tensor([[1, 2]])).logits[0, -1]) < 1e-4
+    model.half()
+    with pytest.raises(InputError, match="Make a new Decoder"):
+        decoder(3)
+    with pytest.raises(InputError, match="from load_gguf, not a str"):
+        tiletune.Decoder(str(path), 4)
 
 
 def test_the_benchmarks_file_loads_and_a_recorded_rival_is_marked(path):
@@ -229,6 +253,24 @@ def test_the_benchmarks_file_loads_and_a_recorded_rival_is_marked(path):
     results["llama.cpp"] = {"decode": 10, "prompt": 20, "recorded_on": "H100"}
     assert summary("tiny", results, "H100")[2].endswith("10.0 (recorded on an H100), so ours is 3.00 times")
     assert summary("tiny", results, "A100")[2].endswith("10.0 (recorded on an H100)")
+
+
+def test_the_figures_compare_only_with_a_rival_on_the_same_gpu(tmp_path):
+    assert not quantized.gguf(tmp_path)
+    start = {"memory": 1.0, "memory_while_loading": 1.1}
+    recorded = {"file": {"mb": 1, "together": 2}, "decode": {"tokens_a_second": 30.0, "compile_s": 4}}
+    recorded["llama.cpp"] = {"decode": 10, "recorded_on": "NVIDIA Card"}
+    live = recorded | {"llama.cpp": {"decode": 20, "version": "0.1"}}
+    live |= {"cold": start | {"first_token_s": 9}, "warm": start | {"first_token_s": 5}}
+    product = {"ours_us": 4, "cublas_us": 3, "speed_over_cublas": 0.75, "config": {"variant": "teams"}}
+    raw.write(tmp_path, "gguf", "run", "NVIDIA Card", {"a": recorded, "products": {"q4_k-down-1,batch=256": product}})
+    raw.write(tmp_path, "gguf", "run", "NVIDIA Other", {"a": recorded, "b": live})
+    text = quantized.gguf(tmp_path)
+    assert "| Card | `a` | decode | 30 | 10 (recorded, Card) | 3.00x | 4 |" in text
+    assert "| Other | `a` | decode | 30 | 10 (recorded, Card) |  | 4 |" in text
+    assert "| Other | `b` | decode | 30 | 20 (0.1) | 1.50x |" in text
+    assert "| Other | `b` | 1 | 1.00 | 1.10 | 9 | 5 |" in text
+    assert "| Card | Q4_K, 4096 × 14336 | 256 | `teams` | 4.0 | 3.0 | 0.75x |" in text and "`run --together 2`" in text
 
 
 def test_the_example_streams_an_answer(path, monkeypatch, capsys):
