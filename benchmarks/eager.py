@@ -17,6 +17,7 @@ from benchmarks.whole.architectures import CASES, Case, Step, build
 
 MODELS = ("llama-1b-decode", "bert", "dlrm", "resnet-50")
 LEAST_ROUNDS, STEPS = 8, 2
+WARM_UPS = 64  # after which the modules that stay with PyTorch have stopped looking
 
 
 def accelerated(case: Case) -> Case:
@@ -39,6 +40,8 @@ def compare(case: Case, seconds: float) -> dict[str, Any]:
     """The two take turns at going first."""
     before, after, earlier = case.step(), accelerated(case).step(), tiletune.decisions()
     difference = (after().float() - before().float()).abs().max().item()
+    for _ in range(WARM_UPS):
+        after()
     wall_us(before), wall_us(after)
     times: dict[Step, list[float]] = {before: [], after: []}
     end = time.perf_counter() + seconds

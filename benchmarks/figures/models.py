@@ -1,24 +1,32 @@
-"""Whole models, the operators that the compile backend adds to them, and the judge."""
+"""Whole models, their products of ragged sizes, and the judge."""
 
 from pathlib import Path
 from typing import Any
 
 from benchmarks import raw
 from benchmarks.figures.markdown import short, table, with_origin
-from space.formats.schedule_file import read_schedules
-from space.registry import find_operator
-from space.select.store import shipped_schedules
-from space.task import parse_workload
 
 _RIVALS = "default", "max-autotune"
 
 
 def whole(folder: Path) -> str:
     documents = raw.read(folder, "whole")
-    rows = [(short(each["gpu"]), *_model_row(*model)) for each in documents for model in each["results"].items()]
+    rows = [(short(each["gpu"]), *_model_row(*model)) for each in documents for model in _in_order(each)]
     header = "GPU", "model", "clock", "tiletune µs", "default", "max-autotune", "speedup"
     costs = "tuning, s", "first call over max-autotune's", "error over eager's"
     return with_origin(table((*header, *costs), rows), documents)
+
+
+def whole_headline(folder: Path) -> str:
+    """Every model that the H200 has timed."""
+    documents = [each for each in raw.read(folder, "whole") if short(each["gpu"]) == "H200"]
+    rows = [_model_row(*model) for each in documents for model in _in_order(each)]
+    header = "µs per step on an H200", "tiletune", "torch.compile", "with max-autotune", "speedup"
+    return table(header, [(row[0], *row[2:6]) for row in rows]) if rows else ""
+
+
+def _in_order(document: dict[str, Any]) -> list[tuple[str, Any]]:
+    return sorted(document["results"].items())
 
 
 def _model_row(model: str, result: dict[str, Any]) -> tuple[str, ...]:
@@ -28,7 +36,7 @@ def _model_row(model: str, result: dict[str, Any]) -> tuple[str, ...]:
     first_call = f"{ours['first_call_s'] / facts['max-autotune']['first_call_s']:.2f}"
     error = "" if "error" not in ours else f"{ours['error'] / facts['eager']['error']:.2f}"
     times = (f"{time_us:,.0f}" for time_us in (own, *others))
-    tuning = f"{result['tuning']['seconds']}" if result["tuning"] else ""
+    tuning = f"{result['tuning']['seconds']}" if result["tuning"] else "0"
     return model, clock, *times, f"{min(others) / own:.2f}x", tuning, first_call, error
 
 
@@ -41,17 +49,6 @@ def ragged(folder: Path) -> str:
             times = f"{each['time_us']:.1f}", f"{each['cublas_us']:.1f}", f"{each['cublas_us'] / each['time_us']:.2f}x"
             rows.append((short(document["gpu"]), sizes, winner, *times))
     return with_origin(table(("GPU", "m × n × k", "winner", "tiletune µs", "cuBLAS µs", "speedup"), rows), documents)
-
-
-def decoding() -> str:
-    rows = []
-    for op in map(find_operator, ("fused_linear", "attention", "cached_attention")):
-        names = {parse_workload(op, name): name for name in op.workloads}
-        for each in read_schedules(shipped_schedules(op.name)):
-            assert each.time_us and each.rival
-            times = f"{each.time_us:.1f}", f"{each.rival.time_us:.1f}", f"{each.rival.time_us / each.time_us:.2f}x"
-            rows.append((op.name, names[each.workload], short(each.device.name), *times))
-    return table(("operator", "workload", "GPU", "tiletune µs", "eager PyTorch µs", "speedup"), rows)
 
 
 def judge(folder: Path) -> str:

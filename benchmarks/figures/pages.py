@@ -33,7 +33,7 @@ def generated(folder: Path = raw.FOLDER) -> dict[Path, str]:
         "whole": partial(models.whole, folder),
         "gguf": partial(quantized.gguf, folder),
         "ragged": partial(models.ragged, folder),
-        "decoding": models.decoding,
+        "whole-headline": partial(models.whole_headline, folder),
         "judge": partial(models.judge, folder),
         "held-out": replays.held_out,
         "predicted": partial(kernels.predicted, folder),

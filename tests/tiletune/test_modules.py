@@ -196,3 +196,30 @@ def test_the_modules_are_found_from_the_operators_and_no_product_is_converted_in
 def test_what_is_not_a_module_is_refused():
     with pytest.raises(tiletune.TiletuneError, match="not a function"):
         tiletune.accelerate(lambda x: x)
+
+
+@pytest.mark.parametrize("event", ["load", "override", "eval", "to", "accelerate", "deepcopy", "pickle"])
+@torch.no_grad()
+def test_a_module_that_stays_with_pytorch_stops_looking_until_something_changes(tmp_path, event):
+    path = saved(tmp_path / "s.json", product(600, 500.0, 1000.0))
+    if event not in ("load", "override"):
+        tiletune.load(path)
+    linear, busy = (tiletune.accelerate(nn.Linear(16, 16).to(WHERE), matmul=True) for _ in "ab")
+    assert is_ours(busy, rows(600)) == (event not in ("load", "override"))
+    for _ in range(64):
+        linear(rows(1)), busy(rows(1))
+    assert type(linear).forward is nn.Linear.forward and not is_ours(linear, rows(600))
+    assert is_ours(busy, rows(600)) == (event not in ("load", "override"))
+    if event == "override":
+        with tiletune.override("matmul", {"variant": "plain"}):
+            assert is_ours(linear, rows(2))
+        return
+    events = {
+        "load": lambda each: (tiletune.load(path), each)[1],
+        "eval": lambda each: each.eval(),
+        "to": lambda each: each.to(WHERE),
+        "accelerate": lambda each: tiletune.accelerate(each, matmul=True),
+        "deepcopy": copy.deepcopy,
+        "pickle": lambda each: pickle.loads(pickle.dumps(each)),
+    }
+    assert is_ours(events[event](linear), rows(600))

@@ -19,7 +19,7 @@ from space.workload import Shape
 _MOST_LOSS = 0.03
 # A schedule's host time is its launcher's. These estimate a whole call from that, with the lookup and with autograd.
 _WHOLE_CALL, _WITH_GRADIENTS = 1.25, 2.0
-_LEAST_ADDED_US = 1.0  # for a module's own check
+_LEAST_ADDED_US = 4.0  # for the dispatcher's lookup and a module's own, which no launcher's time includes
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,13 @@
 """PyTorch's modules, converted so that their calls run tuned where that pays.
 
-A converted module is the same object with a subclass as its class, so it keeps its parameters and hooks.
+A converted module is the same object with a subclass as its class, so it keeps its parameters and hooks. Even a
+lookup at each call slows a model of many small modules. So one whose calls all stay with PyTorch becomes idle: it gets
+a further subclass, with PyTorch's own forward, until something happens that may change its verdicts.
 """
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any, NamedTuple
@@ -17,7 +20,7 @@ from space.compat.tracing import is_followed, is_jit_tracing
 from space.operator import Operator
 from space.plan import tensors_of
 from space.registry import find_operator
-from space.select.database import current_database
+from space.select.database import current_database, on_change
 from space.select.decision import Decision
 from space.select.environment import current_mode
 from tiletune.dispatch import journal, scope
@@ -26,6 +29,9 @@ from tiletune.dispatch.host_time import HostTimeRule, stored_shapes_taken
 from tiletune.dispatch.route_cache import RouteCache, mode_setting
 
 Forward = Callable[..., Any]
+
+_CALLS_BEFORE_IDLE = 64
+_idle: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def convert(model: nn.Module, matmul: bool) -> None:
@@ -43,6 +49,23 @@ def convert(model: nn.Module, matmul: bool) -> None:
 
 def _forget(module: nn.Module, matmul: bool) -> None:
     vars(module).update(_tiletune_forwards=RouteCache(), _tiletune_matmul=matmul)
+    _wake(module)
+
+
+def _wake(module: nn.Module) -> None:
+    _idle.discard(module)
+    vars(module)["_tiletune_calls_left"] = _CALLS_BEFORE_IDLE
+    if "_is_idle" in vars(type(module)):
+        module.__class__ = type(module).__bases__[0]
+
+
+def _wake_all() -> None:
+    for module in list(_idle):
+        _wake(module)
+
+
+on_change.append(_wake_all)
+scope.on_override.append(_wake_all)
 
 
 def _may_be_ours(op: Operator) -> bool:
@@ -82,6 +105,14 @@ def _subclass(kind: type[nn.Module], function: Callable[..., Any]) -> type[nn.Mo
             mode_setting(), within and within.overrides,
         )  # fmt: skip
         run = self._tiletune_forwards.get(key) or _first_forward(self, key, plain, function)
+        own = vars(self)
+        own["_tiletune_calls_left"] -= 1
+        if not own["_tiletune_calls_left"]:
+            own["_tiletune_calls_left"] = _CALLS_BEFORE_IDLE
+            is_unused = set(self._tiletune_forwards.values()) == {plain}
+            if is_unused and type(self) is converted and not scope.open_overrides:
+                self.__class__ = idle
+                _idle.add(self)
         return run(self, input, *args, **kwargs) if args or kwargs else run(self, input)
 
     def unconverted(self: nn.Module) -> nn.Module:
@@ -97,7 +128,18 @@ def _subclass(kind: type[nn.Module], function: Callable[..., Any]) -> type[nn.Mo
         _forget(self, matmul=False)
 
     members = {"__init__": initialise, "forward": forward, "__prepare_scriptable__": unconverted}
-    return type(kind.__name__, (kind,), members | {"__module__": __name__})
+    converted = type(kind.__name__, (kind,), members | {"__module__": __name__})
+    waking = {name: _waking(getattr(kind, name)) for name in ("_apply", "train", "__reduce_ex__")}  # moved, or copied
+    idle = type(kind.__name__, (converted,), {"forward": plain, "_is_idle": True, "__module__": __name__, **waking})
+    return converted
+
+
+def _waking(method: Callable[..., Any]) -> Callable[..., Any]:
+    def woken(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        _wake(self)
+        return method(self, *args, **kwargs)
+
+    return woken
 
 
 def _first_forward(module: Any, key: tuple, plain: Forward, function: Callable[..., Any]) -> Forward:

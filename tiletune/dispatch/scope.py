@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -30,6 +30,8 @@ class Scope:
 
 
 current: ContextVar[Scope | None] = ContextVar("tiletune_scope", default=None)
+open_overrides: list[Override] = []  # of all threads
+on_override: list[Callable[[], None]] = []  # each is called as a block opens
 
 
 def now() -> Scope:
@@ -67,7 +69,13 @@ def override(
     """
     rule, outer = make_override(op, config, when, gpu), now()
     matched: set[Override | None] = set()
-    with changed(overrides=(rule, *outer.overrides), matched=(matched, *outer.matched)):
-        yield
+    open_overrides.append(rule)
+    try:
+        for listener in on_override:
+            listener()
+        with changed(overrides=(rule, *outer.overrides), matched=(matched, *outer.matched)):
+            yield
+    finally:
+        open_overrides.remove(rule)
     if rule not in matched:
         _log.warning("%s matched no call", rule)
