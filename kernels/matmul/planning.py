@@ -13,7 +13,7 @@ import triton
 from space.device import Device
 from space.knobs import Config
 from space.plan import Plan
-from tiletune.kernels.fused_linear.layout import LONGEST_PITCH, FusedCall, addressable
+from tiletune.kernels.fused_linear.layout import LONGEST_PITCH, FusedCall, addressable, input_pitch
 from tiletune.kernels.fused_linear.planning import plan as fused_plan
 from tiletune.kernels.matmul.kernel import plan as kernel_plan
 from tiletune.kernels.matmul.layout import ProductCall, sizes_of, stored
@@ -27,8 +27,8 @@ _PLAIN: Config = {
 
 def plan(call: ProductCall, config: Config, device: Device) -> Plan:
     if config["variant"] in ("row", "fitted"):
-        if _suits(fused := _as_fused(call), config):
-            return fused_plan(fused, config, device)
+        if _suits(call, config):
+            return fused_plan(_as_fused(call), config, device)
         config = _PLAIN
     if config["variant"] == "tma" and device.capability >= 100 and not (_triton_corrects_maps() or _is_dense(call)):
         config = {**config, "variant": "plain"}
@@ -36,15 +36,17 @@ def plan(call: ProductCall, config: Config, device: Device) -> Plan:
 
 
 def _as_fused(call: ProductCall) -> FusedCall:
-    b = call.b
-    weight = replace(b, shape=b.shape[::-1], strides=(b.stride(1), b.stride(0)))
+    """For a batch of one, in which `b` may still have leading sizes."""
+    b, rank = call.b, len(call.b.shape)
+    weight = replace(b, shape=(b.shape[-1], b.shape[-2]), strides=(b.stride(rank - 1), b.stride(rank - 2)))
     return FusedCall(call.a, [weight], [call.bias] if call.bias else [])
 
 
-def _suits(call: FusedCall, config: Config) -> bool:
+def _suits(call: ProductCall, config: Config) -> bool:
+    fused = _as_fused(call)
     if config["variant"] == "fitted":
-        return addressable(call)
-    (weight,) = call.weights
+        return addressable(fused) and input_pitch(fused) == stored(call)[0].pitch
+    (weight,) = fused.weights
     return max(weight.shape[1], *weight.strides) <= LONGEST_PITCH and weight.shape[0] < 2**29
 
 

@@ -109,6 +109,24 @@ def test_one_row_with_a_bias_and_gaps_in_the_weight(transposed):
     assert tiletune.decisions()[-1].config["variant"] == "row"
 
 
+def test_one_row_in_a_batch_of_one():
+    for a, b in ((randn(1, 1, 24), randn(1, 24, 8)), (randn(1, 24), randn(1, 1, 8, 30)[..., :24].mT)):
+        assert_close(overridden("matmul", {"variant": "row"}, tiletune.matmul)(a, b), a @ b, **CLOSE)
+
+
+def test_fitted_reads_a_batch_of_one_by_its_strides():
+    def launch(a):
+        call = describe(ProductCall(a, torch.empty(1, 128, 64, dtype=torch.half), None, False))
+        config = next(each for each in OPERATOR.promising(workload, device) if each["variant"] == "fitted")
+        return OPERATOR.plan(call, config, device).launches[0]
+
+    device, workload = find_device("H100"), parse_workload(OPERATOR, "m=40,n=64,k=128,layout=nn,dtype=f16")
+    wide = torch.empty(1, 40, 256, dtype=torch.half)
+    args = launch(wide[..., :128].contiguous()).args
+    assert (args["w0"].shape, args["w0"].strides, args["TRANSPOSED"]) == ((128, 64), (64, 1), True)
+    assert launch(wide[..., :128]).kernel is kernel.matmul_tiles
+
+
 @pytest.mark.parametrize("wrap", [lambda function: function, compiled], ids=["eager", "compiled"])
 def test_linear_and_its_gradients(wrap):
     leaves, linear = [each.requires_grad_() for each in (randn(2, 5, 24), randn(8, 24), randn(8))], tiletune.linear
