@@ -18,9 +18,10 @@ from space.errors import InputError
 from space.knobs import Config, ConfigKey, Knob, Ordered, Value, next_power_of_two, powers_of_two
 from space.operator import Collected, Operator
 from space.plan import Spec
-from space.task import Work, make_workload
-from space.workload import TORCH_DTYPES, Field, Shape, Workload, dtype_bytes
+from space.task import Work
+from space.workload import TORCH_DTYPES, Field, Shape, Workload, complete_shape, dtype_bytes
 from tiletune.kernels.fused_linear.fitted_space import Product, fitted_space, has_fitted
+from tiletune.kernels.fused_linear.space import FIELDS as FUSED_FIELDS
 from tiletune.kernels.fused_linear.space import OPERATOR as FUSED
 from tiletune.kernels.fused_linear.space import row_space
 from tiletune.kernels.matmul.layout import ProductCall, column_parts, team_parts
@@ -130,7 +131,8 @@ def _as_fused(workload: Workload, device: Device) -> Workload | None:
     fitted = shape["dtype"] != "f32" and has_fitted(Product(m, n, k), device)
     if batch > 1 or shape["layout"] not in ("nt", "nn") or not (m == 1 or fitted):
         return None
-    return make_workload(FUSED, {name: shape[name] for name in ("m", "n", "k", "layout", "dtype", "bias")})
+    shared = {name: shape[name] for name in ("m", "n", "k", "layout", "dtype", "bias")}
+    return Workload("fused_linear", complete_shape(FUSED_FIELDS, shared))  # a Python export cannot copy FUSED
 
 
 def space(workload: Workload, device: Device) -> Space:
