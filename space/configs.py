@@ -157,6 +157,10 @@ class Space:
                     queue.append(other)
         return None
 
+    def why_none(self, config: Config, keep: Config) -> str | None:
+        """Why `closest` found none: what is wrong with `keep`, or with `config` once it has those values."""
+        return self.misfit(keep) or self.violation(self.complete({**config, **keep}))
+
     def nearest_valid(self, wish: Config) -> Config:
         """As `closest`, for an operator's default, which must exist."""
         configs = iter(self) if self.bound <= 500 * _LISTABLE else self.shuffled(random.Random(0))
@@ -249,16 +253,24 @@ class Variants(Space):
         return super().misfit(config) or self._of(config).violation(config)
 
     def misfit(self, partial: Config) -> str | None:
-        return super().misfit(partial) or (self._of(partial).misfit(partial) if "variant" in partial else None)
+        if (problem := super().misfit(partial)) or "variant" in partial:
+            return problem or self._of(partial).misfit(partial)
+        return None if self._taking(partial, partial) else f"no variant takes all of {show(partial)}"
+
+    def _taking(self, config: Config, keep: Config) -> list[Space]:
+        """The spaces whose knobs have the values in `keep`. The config's own is first."""
+        spaces = dict.fromkeys([self._of({**config, **keep}), *self._spaces.values()])
+        return [space for space in spaces if not space.misfit(keep)]
 
     def complete(self, partial: Config) -> Config:
         return self._of(partial).complete(partial)
 
     def closest(self, config: Config, keep: Config | None = None) -> Config | None:
         """Within the config's own space, if that has one."""
-        spaces = dict.fromkeys([self._of({**config, **(keep or {})}), *self._spaces.values()])
-        found = (space.closest(config, keep) for space in spaces if not space.misfit(keep or {}))
-        return next(filter(None, found), None)
+        return next(filter(None, (space.closest(config, keep) for space in self._taking(config, keep or {}))), None)
+
+    def why_none(self, config: Config, keep: Config) -> str | None:
+        return self.misfit(keep) or self._taking(config, keep)[0].why_none(config, keep)
 
     def neighbours(self, config: Config) -> list[Config]:
         own = self._of(config)

@@ -67,10 +67,9 @@ class Override:
     def apply(self, space: Space, base: Config) -> Config:
         """The valid config nearest to `base` that has this override's knobs."""
         knobs = respelt_config(space.knobs, dict(self.knobs or ()))
-        problem = space.misfit(knobs)
-        if not problem and (config := space.closest(base, keep=knobs)):
+        if not space.misfit(knobs) and (config := space.closest(base, keep=knobs)):
             return config
-        raise InputError(f"{self} is invalid: {problem or space.violation(space.complete({**base, **knobs}))}.")
+        raise InputError(f"{self} is invalid: {space.why_none(base, knobs)}.")
 
     def __str__(self) -> str:
         where = f" in {self.file}, entry {self.entry}," if self.file else ""
@@ -171,12 +170,12 @@ def _condition(field: Field, given: Any) -> Condition:
 
 @lru_cache(maxsize=256)
 def _possible(op: Operator, override: Override) -> ConfigKey:
-    """Its knobs as the operator spells them. Raises if no likely shape can take them."""
-    errors: list[InputError] = []
+    """Its knobs as the operator spells them. If no likely shape can take them, raises the error of the nearest miss."""
+    errors: dict[int, InputError] = {}  # the first of each count of faults
     searched: set[tuple] = set()  # proving that a space has no such config is slow, so like spaces get a quick look
     for workload, device, space in _likely_cases(op, override):
         knobs = respelt_config(space.knobs, dict(override.knobs or ()))
-        if errors and space.misfit(knobs):
+        if (faults := _faults(space, knobs)) in errors and space.misfit(knobs):
             continue
         if (kind := tuple(space.knobs)) in searched:
             if knobs.items() <= (config := space.complete(knobs)).items() and config in space:
@@ -187,10 +186,16 @@ def _possible(op: Operator, override: Override) -> ConfigKey:
             replace(override, knobs=config_key(knobs)).apply(space, op.default(workload, device))
             return config_key(knobs)
         except InputError as error:
-            errors.append(error)
+            errors.setdefault(faults, error)
     if not errors:
         raise InputError(f"{override} is invalid: no shape of {op.name} meets its conditions.")
-    raise InputError(f"{errors[0]} If it is meant for an unusual shape, name that in `when`.")
+    raise InputError(f"{errors[min(errors)]} If it is meant for an unusual shape, name that in `when`.")
+
+
+def _faults(space: Space, knobs: Config) -> int:
+    """A value that the space lacks is one, and a knob that it lacks is two."""
+    values = {knob.name: knob.values for knob in space.knobs}
+    return sum(value not in values[name] if name in values else 2 for name, value in knobs.items())
 
 
 def _likely_cases(op: Operator, override: Override) -> Iterator[tuple[Workload, Device, Space]]:

@@ -126,4 +126,6 @@ def test_variants_keep_their_own_values_and_constraints():
     assert both.violation({"variant": "c", "BLOCK": 4}) == "not 4"
     assert both.closest({"variant": "a", "BLOCK": 8}) == {"variant": "a", "BLOCK": 2}
     assert both.closest({"variant": "a", "BLOCK": 1}, {"BLOCK": 8}) == {"variant": "c", "BLOCK": 8}
+    assert both.why_none({"variant": "a", "BLOCK": 1}, {"BLOCK": 4}) == "not 4"
+    assert both.misfit({"BLOCK": 8, "X": 1}).startswith("no variant takes all of")
     assert {"variant": "c", "BLOCK": 2} in both.neighbours({"variant": "a", "BLOCK": 2})
