@@ -82,7 +82,7 @@ def _rewrite(rewriter: Rewriter, node: Any) -> None:
         residual_first=bool(steps.residual),
     )
     for ours in rewriter.offer("fused_linear", call, [node, result], _UNTUNED):
-        rewriter.replace(result, rewriter.add(aten.permute.default, ours, [0, 3, 1, 2]))
+        rewriter.replace(result, rewriter.add(aten.permute.default, ours, [0, 3, 1, 2]), keep_strides=True)
         rewriter.leaves_small_kernels = True  # those that compute each scale and bias
 
 

@@ -143,12 +143,12 @@ class Rewriter:
         resolver = self._resolver(use)
         return None if isinstance(resolver, str) or resolver.override else resolver.decision(None, "torch", "")
 
-    def replace(self, old: Node, new: Node) -> None:
-        """`new` has the same elements in the same order."""
+    def replace(self, old: Node, new: Node, keep_strides: bool = False) -> None:
+        """`new` has the same elements in the same order. With `keep_strides`, later steps keep their layouts too."""
         self.work_at(old)
         if not same(shape := example(old).shape, example(new).shape):
             new = self.add(aten.reshape.default, new, self._sizes(shape))
-        if is_returned(old) and _strides(old) != _strides(new):  # the caller may rely on them
+        if (keep_strides or is_returned(old)) and _strides(old) != _strides(new):  # the caller may rely on them
             order = sorted(range(len(shape)), key=lambda dim: -inductor.size_at(example(old).stride(dim), {}))
             dense = self.add(aten.permute.default, new, order)
             dense = self.add(aten.clone.default, dense, memory_format=torch.contiguous_format)

@@ -236,12 +236,12 @@ def test_a_convolution_of_one_pixel_takes_its_batch_norm_and_residual():
     def model(inputs, skip):
         a, b, c, d, e, f, g, h = inputs
         taken = F.relu(norm(F.conv2d(a, weight)) + skip), F.silu(norm(F.conv2d(b, weight, norm.bias)))
-        taken += F.conv2d(c, weight) * factors, F.conv2d(d, weight) - factors
+        taken += F.conv2d(c, weight) * factors, (F.conv2d(d, weight) - factors).relu().contiguous() * 2
         shared = F.conv2d(g, weight)
         left = factors - F.conv2d(e, weight), norm(F.conv2d(f, weight, stride=2)), shared * shared.mean((0, 2, 3), True)
         return *taken, *left, F.adaptive_avg_pool2d(norm(F.conv2d(h, wide)), 1)
 
     with tiletune.override("fused_linear", {"variant": "tiles"}):
         compiled = checked(model, [images(16) for _ in range(8)], images(8), tolerance=2e-2)
-    assert compiled.folded == ["1 bias relu residual", "1 bias silu", "1 bias", "1 bias"]
+    assert compiled.folded == ["1 bias relu residual", "1 bias silu", "1 bias", "1 bias relu"]
     assert compiled.counts["convolution"] == 4
