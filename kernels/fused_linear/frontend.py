@@ -70,8 +70,8 @@ def _call(
         raise InputError("a residual needs one result: one weight, or two with gated=True.")
     if (norm == "none" and norm_weight is not None) or (norm != "layer" and norm_bias is not None):
         raise InputError("norm_weight needs a norm, and norm_bias needs norm='layer'.")
-    if scale is not None and not len(weights) == len(biases) == 1:
-        raise InputError("a scale needs one weight, and its bias.")
+    if scale is not None and not (isinstance(scale, Tensor) and len(weights) == len(biases) == 1):
+        raise InputError("a scale must be a tensor, and needs one weight and its bias.")
     if residual_first and (residual is None or activation != "relu" or gated):
         raise InputError("residual_first=True needs a residual, activation='relu' and no gate.")
     normalised = norm, norm_weight, norm_bias, float(norm_offset), float(eps)

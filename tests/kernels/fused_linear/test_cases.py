@@ -76,6 +76,7 @@ def test_what_the_kernels_lack_runs_in_pytorch():
         ({"gated": True}, "needs two weights"),
         ({"norm_weight": 1}, "needs a norm"),
         ({"biases": [1, 2]}, "a bias for each"),
+        ({"biases": [1], "scale": 2.0}, "must be a tensor"),
     ],
 )
 def test_bad_options_are_named(options, message):
