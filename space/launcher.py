@@ -33,6 +33,8 @@ def make_launcher(
     if empty is None and device.type == "cuda" and (quick := quick_cuda_empty()):
         scope["_empty"], allocation = quick, "_empty({}, {}, {})"
 
+    sizes: dict[str, str] = {}  # the variable that holds each
+
     def text(value: Any) -> str:
         if isinstance(value, Spec) and device.type == "cuda":
             return f"{value.name}.data_ptr()"
@@ -43,7 +45,9 @@ def make_launcher(
         if isinstance(value, Descriptor):
             return f"{text(partial(rebased, vars(example := value.example()), type(example)))}({value.base.name})"
         if isinstance(value, Size):
-            return value.text
+            if value.text not in sizes:  # a sum over many tensors may go to many launches
+                lines.append(f"_size{len(sizes)} = {value.text}")
+            return sizes.setdefault(value.text, f"_size{len(sizes)}")
         if isinstance(value, tuple) and any(isinstance(each, Spec | Size) for each in value):
             return f"({listed(value)})"
         scope[name := f"_{len(scope)}"] = value
@@ -75,8 +79,8 @@ def make_launcher(
             run, handles = loaded_launcher(binary)
         lines.append(f"if getattr(_hooks, 'calls', _hooks): {text(binary)}[{grid}]({values}stream=_stream)")  # profiled
         lines.append(f"else: {text(run)}({grid}_stream, {listed(handles)}{values})")
-    for spec in written_by(described, writes):  # so that autograd notices if it had saved the old contents
-        lines.append(f"{text(torch.autograd.graph.increment_version)}({spec.name})")
+    if written := written_by(described, writes):  # so that autograd notices if it had saved the old contents
+        lines.append(f"{text(torch.autograd.graph.increment_version)}([{', '.join(each.name for each in written)}])")
     lines.append("return " + ", ".join(spec.name for spec in plan.results))
     exec(_compiled("def launch(_call):\n    " + "\n    ".join(lines)), scope)
     return scope["launch"]

@@ -229,7 +229,8 @@ def writes_overlap(call: Call, writes: Collection[str]) -> bool:
     spans = []  # this runs at every call, and one may have a hundred tensors
     for name, value in zip(call._fields, call, strict=True):
         if isinstance(value, list):
-            spans += [(t.data_ptr(), _extent(t), name in writes) for t in value if hasattr(t, "data_ptr")]
+            flag, tensors = name in writes, [each for each in value if hasattr(each, "data_ptr")]
+            spans += [(t.data_ptr(), t.nbytes if t.is_contiguous() else _extent(t), flag) for t in tensors]
         elif hasattr(value, "data_ptr"):
             spans.append((value.data_ptr(), _extent(value), name in writes))
     written_to = used_to = 0

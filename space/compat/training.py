@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import wraps
 from typing import Any
 
@@ -22,6 +22,17 @@ def synchronised_by_ddp() -> list[Tensor]:
 
 def is_under_fsdp(module: nn.Module) -> bool:
     return "_is_fsdp_managed_module" in vars(module)
+
+
+def weights_of(modules: nn.ModuleList) -> list[Any]:
+    """Each one's `weight`. The attribute is found only after a failed search, which is slow."""
+    own: Any = modules._modules.values()
+    return [each.weight if "weight" not in each._parameters else each._parameters["weight"] for each in own]  # noqa: SIM401
+
+
+def buffers_of(module: nn.Module) -> Mapping[str, Any]:
+    """Its own, by name. Likewise quicker than its attributes."""
+    return module._buffers
 
 
 def has_forward_hooks(module: nn.Module) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from space.errors import InputError
 _scaled_passes = deque[int](maxlen=64)  # the latest ones. Threads may run several at once
 
 
-def check_forward(modules: Sequence[nn.Module], tables: Sequence[Tensor], optimizer: nn.Module) -> None:
+def check_forward(modules: Iterable[nn.Module], tables: Sequence[Tensor], optimizer: nn.Module) -> None:
     if not any(table.requires_grad for table in tables):
         return
     watch_scalers()  # a module that was unpickled has not done so

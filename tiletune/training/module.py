@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from space.compat.training import has_forward_hooks
+from space.compat.training import has_forward_hooks, weights_of
 from space.errors import InputError
 from space.knobs import next_power_of_two
 from tiletune.dispatch.function import tuned_functions
@@ -24,6 +25,7 @@ from tiletune.training.optimizer import TableOptimizer
 from tiletune.training.stepping import pooled, pooled_for_step
 
 _embedding_bag = tuned_functions("embedding_bag")["embedding_bag"]
+_kind = attrgetter("dtype", "requires_grad")
 
 
 class EmbeddingBags(nn.Module):
@@ -83,10 +85,12 @@ class EmbeddingBags(nn.Module):
     def _forward(self, values: Any, offsets: Any, scales: Any, steps: bool) -> Tensor:
         weights = self._weights()
         if steps:
-            check_forward(list(self.tables), weights, self._own_optimizer())
+            check_forward(self.tables, weights, self._own_optimizer())
         elif self.optimizer is not None and torch.is_grad_enabled():
             weights = [each.detach() for each in weights]
         call = self._call(values, offsets, scales, weights)
+        if steps and "max" not in self._modes and len(set(map(_kind, weights))) == 1:  # one group, found quickly
+            return self._pooled(call, range(len(weights)), weights[0].requires_grad)
         groups: dict[tuple, list[int]] = {}
         for at, number in enumerate(self._numbers):  # features share a launch if they agree in all this
             table, alone = weights[number], at if self._modes[at] == "max" else None
@@ -106,17 +110,18 @@ class EmbeddingBags(nn.Module):
 
     def _weights(self) -> list[Tensor]:
         """The distinct tables. A module may have got another weight since the last call."""
-        modules: list[Any] = list(self.tables)
-        each = [module.weight for module in modules]
-        weights = [each[at] for at in self._owners]
-        untied = any(own is not weights[number] for own, number in zip(each, self._numbers, strict=True))
+        weights = each = weights_of(self.tables)
+        untied = False
+        if not len(each) == len(self._numbers) == len(self._owners):
+            weights = [each[at] for at in self._owners]
+            untied = any(own is not weights[number] for own, number in zip(each, self._numbers, strict=True))
         if untied or (not torch.compiler.is_compiling() and len(set(map(id, weights))) < len(weights)):
             raise InputError(
                 "the modules no longer share their weights as they did when this EmbeddingBags was made. "
                 "Share them in that way again, or make a new one."
             )
-        for at, (module, own) in enumerate(zip(modules, each, strict=True)):
-            if not isinstance(own, nn.Parameter) and has_forward_hooks(module):  # as after pruning
+        for at, own in enumerate(each):
+            if not isinstance(own, nn.Parameter) and has_forward_hooks(self.tables[at]):  # as after pruning
                 raise _unsupported(at, "computes its weight in a hook")
         return weights
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from space.compat.training import buffers_of
 from space.errors import InputError, unknown
 from tiletune.dispatch.function import tuned_functions
 from tiletune.kernels.embedding_backward.layout import OPTIMIZERS
@@ -84,12 +85,12 @@ class TableOptimizer(nn.Module):
     @torch.no_grad()
     def step(self, gradients: Sequence[PooledGradient]) -> None:
         """Each row gets one update, from the sum of all its gradients."""
-        rounds = False
+        rounds, buffers = False, buffers_of(self)
         for grad, call, numbers in map(_merged, _sharing_tables(gradients)):
             half = call.weights[0].itemsize == 2
-            states = [getattr(self, f"sum_{number}") for number in numbers] if self.name != "sgd" else []
+            states = [buffers[f"sum_{number}"] for number in numbers] if self.name != "sgd" else []
             _embedding_backward(
-                grad, call.weights, call.indices, call.offsets, update=self.name, lr=self.lr, states=states,
+                grad, call.weights, call.indices, call.offsets, update=self.name, lr=buffers["lr"], states=states,
                 eps=self.eps, seed=self.seed if half else None, per_sample_weights=call.per_sample_weights,
                 tables=call.tables, modes=call.modes, paddings=call.paddings,
                 include_last_offset=call.include_last_offset,
