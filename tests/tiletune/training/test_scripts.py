@@ -35,3 +35,15 @@ def test_the_benchmarks_cases_run():
     weights = found.pop("weights-sgd-zipf")
     assert weights["same_bits_twice"] and weights["largest_difference_from_torch"] < weights["largest_change"] / 1e3
     assert len(found) == 3 and all(each["wall"]["tiletune_us"] > 0 for each in found.values())
+
+
+def test_the_benchmark_saves_each_case_and_goes_on_after_one_that_fails(capsys, monkeypatch):
+    monkeypatch.setattr(training.gc, "collect", int)  # slow after many tests
+    saved, cases = [], {"first": lambda: {"us": 1}, "broken": lambda: 1 / 0, "last": lambda: {"us": 2}}
+    assert training.run(cases, lambda results: saved.append(list(results))) == ["broken"]
+    assert saved == [["first"], ["first", "last"]] and "ZeroDivisionError" in capsys.readouterr().err
+
+
+def test_the_benchmark_joins_bags_as_torchrec_does():
+    indices, offsets = [torch.tensor([4, 5, 6]), torch.tensor([7, 8])], [torch.tensor([0, 1]), torch.tensor([0, 2])]
+    assert [each.tolist() for each in training.joined(indices, offsets)] == [[4, 5, 6, 7, 8], [0, 1, 3, 5, 5]]
