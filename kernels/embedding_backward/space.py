@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 import random
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from types import MappingProxyType
 from typing import Any
 
 from space.configs import Constraint, Space
 from space.device import Device
 from space.errors import InputError
-from space.knobs import Config, Knob, Ordered, next_power_of_two, powers_of_two
-from space.operator import Operator
+from space.knobs import Config, Knob, Ordered, config_key, next_power_of_two, powers_of_two
+from space.operator import Collected, Operator
 from space.plan import Spec
 from space.task import Work
 from space.workload import TORCH_DTYPES, Field, Shape, Workload, dtype_bytes
@@ -56,9 +57,16 @@ WORKLOADS: Mapping[str, Shape] = {
     "sparse": {"update": "sparse"},
     "weighted": {"bags": 4096, "update": "per_sample_weights"},
 }
+# One workload of each variant is searched.
+_FOLLOWERS = {
+    name: "default" if name in ("zipf", "dlrm", "mean-padded", "dense", "sparse", "weighted") else "adagrad"
+    for name in WORKLOADS
+    if name not in ("default", "adagrad")
+}
 
 _MOST_ELEMENTS = 32  # of a tile, for each thread; more only spills
-_CROWDED = 4096  # lookups of one row, from which their atomics are expected to take longer than a sort
+# One row's atomics wait for each other. They outlast a sort once the row has this many lookups, and this share of all.
+_CROWDED, _CROWDED_SHARE = 4096, 1 / 16
 
 
 def _distinct_rows(workload: Workload) -> float:
@@ -137,16 +145,37 @@ def space(workload: Workload, device: Device) -> Space:
 
 
 def default(workload: Workload, device: Device) -> Config:
-    """Atomics unless a row is crowded, four vectors for each thread, and the fewest passes of up to nine bits."""
-    crowded = workload.shape["update"] not in PER_LOOKUP and _most_lookups_of_a_row(workload) > _CROWDED
+    """Atomics, where they are right and no row is crowded."""
+    crowd, count = _most_lookups_of_a_row(workload), workload.size("bags") * workload.size("lookups")
+    crowded = workload.shape["update"] not in PER_LOOKUP and crowd > _CROWDED + _CROWDED_SHARE * count
+    return _by_rule(workload, device, "sorted" if crowded else "direct")
+
+
+def _by_rule(workload: Workload, device: Device, variant: str) -> Config:
+    """Four vectors for each thread, and the fewest passes of up to nine bits."""
+    # A run's first program sums up to a chunk of lookups, and then a partial sum for each further chunk.
+    chunk = 32 if 32 < _most_lookups_of_a_row(workload) <= 32 * 128 else 128
     dim, bits = next_power_of_two(workload.size("dim")), workload.size("rows").bit_length()
     warps = min(max(2, dim // 512), 8)
     wish: Config = {
-        "variant": "sorted" if crowded else "direct", "num_warps": warps, "CHUNK": 128, "TILE": 256, "STREAM": True,
+        "variant": variant, "num_warps": warps, "CHUNK": chunk, "TILE": 256, "STREAM": True,
         "ROWS": max(1, warps * device.warp_size * 4 * math.gcd(4, workload.size("dim")) // dim),
         "BITS": math.ceil(bits / math.ceil(bits / 9)),
     }  # fmt: skip
     return space(workload, device).nearest_valid(wish)
+
+
+def promising(workload: Workload, device: Device) -> Iterator[Config]:
+    """The default, and each variant with one change to it. A small tile suits frequent rows."""
+    own, rule = space(workload, device), default(workload, device)
+    rows, warps = int(rule["ROWS"]), int(rule["num_warps"])
+    half = max(1, rows // 2)
+    changes: list[Config] = [
+        {}, {"ROWS": half}, {"ROWS": half, "num_warps": max(1, warps // 2)}, {"num_warps": 2 * warps}, {"TILE": 128},
+        {"STREAM": False},
+    ]  # fmt: skip
+    rules = rule, _by_rule(workload, device, "sorted")
+    yield from {config_key(each): each for c in changes for r in rules if (each := own.closest({**r, **c}))}.values()
 
 
 def features(workload: Workload, device: Device, config: Config) -> dict[str, float]:
@@ -177,10 +206,12 @@ class EmbeddingBackward(Operator):
     free = ("indices",)
     hashed = "../embedding_bags/kernel.py", "../embedding_collection/layout.py", "layout.py", "sort.py", "kernel.py"
     vendors_in = ".vendor"
-    headline = ("default", "adagrad")
+    collected = Collected(first=12, shared=12, alone=12, guided=16)  # times differ little near the default
+    followers = MappingProxyType(_FOLLOWERS)
 
     space = staticmethod(space)
     default = staticmethod(default)
+    promising = staticmethod(promising)
     features = staticmethod(features)
     work = staticmethod(work)
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from types import MappingProxyType
 
 from space.configs import Constraint, Space
 from space.device import Device
-from space.knobs import Config, Knob, Ordered, next_power_of_two, powers_of_two
-from space.operator import Operator
+from space.knobs import Config, Knob, Ordered, Value, config_key, next_power_of_two, powers_of_two
+from space.operator import Collected, Operator
 from space.task import Work
 from space.workload import Shape, Workload, dtype_bytes
 from tiletune.kernels.embedding_bag.layout import lanes_per_bag, vector_width
@@ -36,6 +38,7 @@ WORKLOADS: Mapping[str, Shape] = {
 
 _SHARED = "../embedding_bag/kernel.py", "../embedding_bag/layout.py", "../embedding_bags/kernel.py"
 _MOST_LOADS = 16  # per thread and step; more only spills, and compiles slowly
+_PROGRAMS_PER_UNIT = 48  # that keep a multiprocessor busy for a few rounds
 
 
 def work(workload: Workload) -> Work:
@@ -90,12 +93,34 @@ def space(workload: Workload, device: Device) -> Space:
 
 
 def default(workload: Workload, device: Device) -> Config:
-    """A warp has eight loads in flight for each thread: from one bag, or from several if all are short."""
-    longest = next_power_of_two(tables_of(workload)[0][0])
+    """A warp has eight loads in flight for each thread: from one bag, or from several if all are short.
+
+    Where a few features have long bags and the rest short ones, most programs would do little but find their feature.
+    So each takes several bags, if that leaves enough programs, and has sixteen loads in flight for the long ones.
+    """
+    tables, longest = workload.size("tables"), tables_of(workload)[0][0]
     row_bytes = next_power_of_two(workload.size("dim")) * dtype_bytes(str(workload.shape["dtype"]))
-    bags = max(1, 8 * max(1, 512 // row_bytes) // longest)
-    wish = {"BAGS": bags, "BLOCK_D": 512, "UNROLL": min(longest, 8), "num_warps": 1, "maxnreg": 96}
+    side_by_side, wish = max(1, 512 // row_bytes), dict[str, Value](BLOCK_D=512, num_warps=1)
+    if longest * tables > 4 * workload.size("lookups"):
+        spare = workload.size("bags") * tables / (side_by_side * (device.units or 64) * _PROGRAMS_PER_UNIT)
+        bags = 4 if spare >= 4 else 2 if spare >= 2 else 1
+        wish |= {"BAGS": bags * side_by_side, "UNROLL": _MOST_LOADS // bags, "PREFETCH": True, "maxnreg": 0}
+    else:
+        length = next_power_of_two(longest)
+        wish |= {"BAGS": max(1, 8 * side_by_side // length), "UNROLL": min(length, 8), "maxnreg": 96}
     return space(workload, device).nearest_valid(wish)
+
+
+def promising(workload: Workload, device: Device) -> Iterator[Config]:
+    """The default, and single warps with eight or sixteen loads in flight, as the winners of embedding_bag are."""
+    own, rule = space(workload, device), dict(default(workload, device))
+    whole = int(rule["BLOCK_D"])
+    tiles = (1, 16, whole // 2), (1, 16, whole), (2, 8, whole), (4, 4, whole), (2, 4, whole), (4, 8, whole // 2)
+    wishes = [rule, rule | {"STREAM": True}]
+    for ahead, (bags, unroll, block) in itertools.product((bool(rule["PREFETCH"]), not rule["PREFETCH"]), tiles):
+        tile = {"BAGS": bags, "UNROLL": unroll, "BLOCK_D": max(1, block), "PREFETCH": ahead}
+        wishes.append(rule | tile | {"STREAM": bags == 1, "maxnreg": 192})
+    yield from {config_key(each): each for each in filter(None, map(own.closest, wishes))}.values()
 
 
 def features(workload: Workload, device: Device, config: Config) -> dict[str, float]:
@@ -127,9 +152,12 @@ class EmbeddingCollection(Operator):
     hashed = (*_SHARED, "kernel.py", "layout.py")
     vendors_in = ".vendor"
     free = ("indices",)
+    collected = Collected(first=8, shared=8, alone=8, guided=16)  # `promising` has the configs that are worth timing
+    followers = MappingProxyType({"zipf": "default", "mean-padded": "default", "dlrm-half": "dlrm", "one-hot": "dlrm"})
 
     space = staticmethod(space)
     default = staticmethod(default)
+    promising = staticmethod(promising)
     features = staticmethod(features)
     work = staticmethod(work)
     draw = staticmethod(draw_lookups)

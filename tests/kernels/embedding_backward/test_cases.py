@@ -9,7 +9,7 @@ import tiletune
 from space.plan import run_on_copies
 from space.schedule import Schedule
 from space.select.store import known_schedules
-from space.task import make_workload
+from space.task import make_workload, parse_workload
 from tests.support import DEVICE, WHERE, assert_right, bag_args, launcher, saved
 from tiletune.kernels.embedding_backward import gradients as gradients_module
 from tiletune.kernels.embedding_backward import kernel
@@ -150,3 +150,11 @@ def test_fbgemm_takes_the_same_step(shape):
     call = next(OPERATOR.inputs(workload, WHERE))
     theirs = run_on_copies(lambda own: OPERATOR.vendors()["FBGEMM"]([own])[0](), OPERATOR.writes, call)
     assert_close(launcher(OPERATOR, call, OPERATOR.default(workload, DEVICE))(call), theirs)
+
+
+@pytest.mark.parametrize(("shape", "variant"), [("zipf", "direct"), ("dlrm", "direct"), ("rows=3", "sorted")])
+def test_the_default_sorts_for_sgd_only_if_one_row_has_many_of_the_lookups(shape, variant):
+    workload = parse_workload(OPERATOR, shape)
+    guesses = list(OPERATOR.promising(workload, DEVICE))
+    assert guesses[0] == OPERATOR.default(workload, DEVICE) and guesses[0]["variant"] == variant
+    assert all(each in OPERATOR.space(workload, DEVICE) for each in guesses)
