@@ -141,7 +141,7 @@ def _rewrite_first_launch(rewriter: Rewriter, nodes: Sequence[Node]) -> list[Nod
     name, unless_tuned = ("fused_quant_linear", None if few else _UNTUNED) if quantized else ("fused_linear", None)
     results = rewriter.offer(name, call, [product.result for product in launch], unless_tuned)
     for product, result in zip(launch, results, strict=False):
-        rewriter.replace(product.result, result)
+        rewriter.replace(product.result, result, keep_strides=True)  # a transposed residual gives a sum its layout
     return left
 
 

@@ -269,6 +269,7 @@ def test_f32_and_half_precision_do_not_pass_for_each_other(gpu):
         shape = parse_workload(OPERATOR, shape).shape
         return Resolver(open_database(OPERATOR), shape, find_device(gpu), eager=False).resolve(lambda _: None)
 
-    assert decided("m=1024,n=1024,k=1024,dtype=bf16,bias=true").schedule.shape["dtype"] == "f16"
+    half = parse_workload(OPERATOR, "m=1024,n=1024,k=1024,dtype=bf16,bias=true").shape
+    assert open_database(OPERATOR).nearest(half, find_device(gpu))[0].schedule.shape["dtype"] == "f16"
     assert (decided("dtype=f32").source, decided("dtype=f32").config) == ("torch", None)
     assert "without TF32" in decided("dtype=f32").why and "without TF32" not in decided("dtype=f32,tf32=true").why

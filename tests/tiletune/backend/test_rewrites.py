@@ -245,3 +245,8 @@ def test_a_convolution_of_one_pixel_takes_its_batch_norm_and_residual():
         compiled = checked(model, [images(16) for _ in range(8)], images(8), tolerance=2e-2)
     assert compiled.folded == ["1 bias relu residual", "1 bias silu", "1 bias", "1 bias relu"]
     assert compiled.counts["convolution"] == 4
+
+
+def test_a_transposed_residual_keeps_the_layout_of_what_follows():
+    model = checked(lambda x, w, skip: (skip.t() + F.linear(x, w)).sin(), randn(4, 16), randn(8, 16), randn(8, 4))
+    assert model.folded == ["1 residual"]
