@@ -13,7 +13,7 @@ Steps = dict[str, list[dict[str, Any]]]
 
 def headline(folder: Path) -> str:
     lines = [
-        f"- On an {short(each['gpu'])}, tuning the first row takes {_wall_s(each):.0f} s from a cold cache."
+        f"- On an {short(each['gpu'])}, tuning `embedding_bag` takes {_wall_s(each):.0f} s from a cold cache."
         for each in raw.read(folder, "tuning")
     ]
     for document in raw.read(folder, "autotune"):
