@@ -46,6 +46,11 @@ def read(folder: Path, name: str) -> list[dict[str, Any]]:
     return [json.loads(path.read_text(encoding="utf-8")) for path in sorted(folder.glob(f"{name}.*.json"))]
 
 
+def earlier(folder: Path, name: str, gpu: str | None) -> dict[str, Any]:
+    """This GPU's stored results by case, for a run that measures only some cases again."""
+    return next((each["results"] for each in read(folder, name) if each["gpu"] == gpu), {})
+
+
 def _version(package: str) -> str:
     """XGBoost is published under two names, and has one module."""
     try:

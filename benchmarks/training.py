@@ -179,11 +179,11 @@ def main() -> None:
     if not dlrm.GPU:
         print("There is no GPU. The cases run at tiny sizes to test this script, and their times mean nothing.")
     gpu = torch.cuda.get_device_name() if dlrm.GPU else None
-    earlier = [each["results"] for each in raw.read(options.out, "training") if options.case and each["gpu"] == gpu]
+    earlier = raw.earlier(options.out, "training", gpu) if options.case else {}
 
     def save(results: dict[str, Any]) -> None:
         if gpu:
-            raw.write(options.out, "training", "python -m benchmarks.training", gpu, dict(*earlier, **results))
+            raw.write(options.out, "training", "python -m benchmarks.training", gpu, earlier | results)
 
     if failed := run({name: cases()[name] for name in options.case or cases()}, save):
         sys.exit(f"These cases failed: {', '.join(failed)}.")

@@ -151,7 +151,7 @@ def main() -> None:
     options.gpu = gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
     if not gpu and (options.files != ["tiny"] or options.tune):
         parser.error("there is no GPU. Only tiny runs without one, and without --tune")
-    results = next((each["results"] for each in raw.read(options.out, "gguf") if each["gpu"] == gpu), {})
+    results = raw.earlier(options.out, "gguf", gpu)
     writing, began = threading.Lock(), time.monotonic()
 
     def keep(name: str, own: dict[str, Any], part: str, facts: Any) -> None:

@@ -112,8 +112,7 @@ def main() -> None:
     if unknown := set(options.models) - CASES.keys():
         parser.error(f"there is no model {unknown.pop()}")
     names, options.gpu = options.models or list(CASES), torch.cuda.get_device_name()
-    earlier = [each["results"] for each in raw.read(options.out, "whole") if each["gpu"] == options.gpu]
-    results = earlier[0] if earlier and options.models else {}  # naming models measures only those again
+    results = raw.earlier(options.out, "whole", options.gpu) if options.models else {}
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
         ThreadPoolExecutor(options.together) as pool,

@@ -13,7 +13,7 @@ from space.knobs import Config, Knob, Ordered
 from space.plan import cdiv
 from tiletune.kernels.fused_linear.layout import FEW_ROWS, fitted_tile
 
-_TEAM_SUMS = {1: 160, 2: 160, 3: 96}  # that a thread has registers for, by the number of teams
+TEAM_SUMS = {1: 160, 2: 160, 3: 96}  # that a thread has registers for, by the number of teams
 _MOST_STAGES = 10
 _STORE_CYCLES, _LEAST_STEP_CYCLES = 250, 280  # to store a square of results, and to hand a stage over
 
@@ -51,7 +51,7 @@ def fitted_space(product: Product, device: Device) -> Space:
         divided, shared = (t.squares * 64, t.rows) if t.swap else (t.rows, t.squares * 64)
         whole = divided % (64 * t.teams * (t.parts if t.swap else 1)) == 0
         widest = 256 if t.teams == 2 else 200  # ptxas refuses more
-        return whole and shared <= widest and t.own_squares <= 2 and t.own_squares * shared // 2 <= _TEAM_SUMS[t.teams]
+        return whole and shared <= widest and t.own_squares <= 2 and t.own_squares * shared // 2 <= TEAM_SUMS[t.teams]
 
     def fills_shared_memory(config: Config) -> bool:
         t = fitted_tile(config, gated, device.shared_kb)

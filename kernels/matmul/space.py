@@ -20,7 +20,7 @@ from space.operator import Collected, Operator
 from space.plan import Spec
 from space.task import Work
 from space.workload import TORCH_DTYPES, Field, Shape, Workload, complete_shape, dtype_bytes
-from tiletune.kernels.fused_linear.fitted_space import Product, fitted_space, has_fitted
+from tiletune.kernels.fused_linear.fitted_space import TEAM_SUMS, Product, fitted_space, has_fitted
 from tiletune.kernels.fused_linear.space import FIELDS as FUSED_FIELDS
 from tiletune.kernels.fused_linear.space import OPERATOR as FUSED
 from tiletune.kernels.fused_linear.space import row_space
@@ -78,7 +78,6 @@ _WIDTHS = (16, 32, 48, 64, 96, 112, 128, 160, 192, 256)
 _FUSED = "row", "fitted"  # the variants that run fused_linear's kernels
 _MOST_SCRATCH = 256 << 20
 _TEAM_TILES = (128, 256), (128, 192), (128, 128), (128, 96), (128, 48), (64, 112), (64, 128), (64, 96), (64, 32)
-_TEAM_SUMS = {1: 160, 2: 160, 3: 96}  # that a thread has registers for, by the number of teams
 
 
 class Tiling(NamedTuple):
@@ -193,7 +192,7 @@ def _tile_space(workload: Workload, device: Device) -> Space:
             return block_m != 192 and teams < 3 and config["BLOCK_N"] != 112 and int(config["num_stages"]) <= 8
         deep = config["SPLITS"] == 1 and int(config["BLOCK_K"]) >= 64 and int(config["num_stages"]) >= 3
         compiles = teams == 2 or config["BLOCK_N"] != 256  # ptxas refuses the others
-        return deep and compiles and block_m in (64 * teams, 128 * teams) and of(config).sums <= _TEAM_SUMS[teams]
+        return deep and compiles and block_m in (64 * teams, 128 * teams) and of(config).sums <= TEAM_SUMS[teams]
 
     def splits_pay(config: Config) -> bool:
         t, splits = of(config), int(config["SPLITS"])
