@@ -80,6 +80,18 @@ def jit_options(jit: Any) -> dict[str, Any] | None:
     return lists | {name: given.get(name) for name in ("debug", "noinline")}
 
 
+def with_source(jit: Any, text: str) -> Any:
+    """A kernel like this one, with another text of the same function. The interpreter reads its own, and gets `jit`."""
+    import triton
+
+    if not isinstance(jit, triton.JITFunction):
+        return jit
+    twin = triton.JITFunction(jit.fn, launch_metadata=jit.launch_metadata, **jit_options(jit) or {})
+    twin.pre_run_hooks = jit.pre_run_hooks
+    twin._unsafe_update_src(text)
+    return twin
+
+
 def is_gluon(jit: Any) -> bool:
     return hasattr(jit, "is_gluon") and jit.is_gluon()
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from space.device import Device
 from space.knobs import Config
+from tiletune.generated.tunable import OPTIONS, REWRITES
 
 if TYPE_CHECKING:
     from tiletune.decorator.arguments import Arguments
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 
 _MOST_RESIDENT, _REGISTERS = 32, 1 << 16  # programs and registers of one multiprocessor
 _LARGEST_TILE = 1 << 20
-_NO_TILES = ("num_warps", "num_stages", "num_ctas", "maxnreg")
+_NO_TILES = (*OPTIONS, *REWRITES, "num_ctas")
 
 
 def work_of(access: Access, call: Arguments) -> dict[str, float]:
@@ -52,6 +53,7 @@ def launch_features(
         "warps": warps,
         "stages": _number(config, "num_stages", 3),
         "register_cap": _number(config, "maxnreg", 0),
+        **{knob: _number(config, knob, 0) for knob in REWRITES},
         "tile": tile,
         "tile_per_thread": tile / threads,
         "bytes_per_program": moved / programs,

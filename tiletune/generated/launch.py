@@ -26,10 +26,12 @@ from tiletune.decorator.definition import KernelDefinition
 from tiletune.decorator.kernel_call import KernelCall
 from tiletune.decorator.launches import ConfiguredLaunch, Rehearsal, rehearse
 from tiletune.decorator.tunable import unused_name
-from tiletune.generated.tunable import GeneratedKernel, changes
+from tiletune.generated import rewrites
+from tiletune.generated.tunable import REWRITES, GeneratedKernel, changes
 
 _MOST_THREADS, _WARPS_WITHIN = 1024, 4
 _STAGES, _CAPS, _CAPS_WITH_DOTS = (1, 2, 3, 4, 5), (0, 32, 64), (0, 128, 168)
+_LOOP_STAGES, _UNROLLS = (2, 3, 4, 6), (2, 4)
 _MOST_TILES, _LARGEST_TILE = 3, 1 << 16
 
 
@@ -65,7 +67,7 @@ class Launch:
     @cached_property
     def own(self) -> Config:
         """The author's values for our knobs."""
-        return {name: self._values[name] for name in self.tiles} | self._options
+        return {name: self._values[name] for name in self.tiles} | self._options | dict.fromkeys(self._rewrites, 0)
 
     @cached_property
     def tiles(self) -> dict[str, list[int]]:
@@ -86,6 +88,7 @@ class Launch:
     def tunable(self) -> GeneratedKernel:
         lists = self.tiles | self._option_lists()
         configs = [dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values())]
+        configs = [config | hints for config in configs for hints in self._hints(config)]
         kernel = self.kernel
         hash = kernel.hash_for(self.arguments)._replace(configs=GENERATED)
         return GeneratedKernel(kernel.name, ListedSpace(configs), hash, kernel.arg_names, triton=triton.__version__)
@@ -95,9 +98,11 @@ class Launch:
         return self._placed(changes(config, self.own))
 
     def rehearsed(self, config: Config, rehearsal: Rehearsal | None = None) -> ConfiguredLaunch:
-        return self._rehearsed(changes(config, self.own), rehearsal)
+        made = self._rehearsed(changes(config, self.own), rehearsal)
+        return replace(made, jit=rewrites.rewritten(made.jit, config))
 
     def _placed(self, values: Config) -> tuple[dict[int, Any], dict[str, Any]]:
+        values = {name: value for name, value in values.items() if name not in self._rewrites}
         places = dict(zip(self.kernel.arg_names, range(len(self.arguments.args)), strict=False))
         by_place = {places[name]: value for name, value in values.items() if name in places}
         return by_place, {name: value for name, value in values.items() if name not in places}
@@ -148,18 +153,50 @@ class Launch:
         }
         return {name: list(dict.fromkeys([value, *others[name]])) for name, value in own.items()}
 
+    @cached_property
+    def _rewrites(self) -> dict[str, tuple[int, ...]]:
+        """The values of those that change this kernel.
+
+        A pipelined loop loads before earlier iterations have stored, so it must not load what they store.
+        """
+        access, views = self.kernel.access, self.arguments.views
+        read, written = (
+            {view.storage for label, view in views.items() if parameter(label) in names}
+            for names in (access.read, access.written)
+        )
+        may_load_stores = access.read & access.written & self._tensor_names or (read & written and self._follows_data)
+        if set(REWRITES) & set(self.kernel.arg_names):
+            return {}
+        lists = {"loop_stages": _LOOP_STAGES * (not may_load_stores), "loop_unroll": _UNROLLS, "evict": (1,)}
+        return {knob: values for knob, values in lists.items() if values and rewrites.applies(self.kernel.fn, knob)}
+
+    def _hints(self, config: Config) -> list[Config]:
+        """One at a time. A loop's own stages take the place of the kernel's."""
+        none, has_own_stages = dict.fromkeys(self._rewrites, 0), config.get("num_stages") == self.own.get("num_stages")
+        knobs = (knob for knob in self._rewrites if has_own_stages or knob != "loop_stages")
+        return [none, *(none | {knob: value} for knob in knobs for value in self._rewrites[knob])]
+
     @property
     def _follows_data(self) -> bool:
         """Its caller may have laid out indices, flags or locks by the tile, which only some calls would show.
 
         Nor can it be tried on outliers, which might lead it out of bounds or into an endless loop.
         """
-        access = self.kernel.access
-        read = (tensor for label, tensor in self.arguments.tensors.items() if parameter(label) in access.read)
-        has_indices = any(not each.is_floating_point() for each in read)
-        origins = ((origin, use.followed) for use in access.uses for origin in use.pointer)
-        has_computed_ones = any(origin.name == ATOMIC or (origin.loaded and followed) for origin, followed in origins)
-        return has_indices or has_computed_ones or access.may_loop_on_data
+        access, tensors = self.kernel.access, self.arguments.tensors
+        read = (tensor for label, tensor in tensors.items() if parameter(label) in access.read)
+        origins = [(origin, use.followed) for use in access.uses for origin in use.pointer]
+        steering = [*access.loop_bounds, *(origin for origin, followed in origins if followed)]
+        return (
+            any(not each.is_floating_point() for each in read)
+            or any(origin.name == ATOMIC for origin, _ in origins)
+            or any(origin.loaded and origin.name in self._tensor_names for origin in steering)
+            or access.has_while
+        )
+
+    @cached_property
+    def _tensor_names(self) -> set[str]:
+        """Of the parameters. A load from any other lies in a branch that this launch does not take."""
+        return set(map(parameter, self.arguments.tensors))
 
     def _other_sizes(self, name: str, size: int) -> Iterator[int]:
         """The programs must cover no more than the author's do, who may have padded a buffer or left out a mask."""

@@ -16,8 +16,9 @@ from tiletune.decorator.check.buffers import Buffers, Roles, bits, kept, poison_
 from tiletune.decorator.check.output_check import Launching, Tolerance, agree
 from tiletune.generated.outliers import OUTLIERS, Outlier, without_nans
 from tiletune.generated.portable import ArgumentDecoder
+from tiletune.generated.rewrites import rewritten
 from tiletune.generated.saved_call import SavedCall, storage_file
-from tiletune.generated.tunable import OPTIONS
+from tiletune.generated.tunable import OPTIONS, tiles_of
 
 _SPACING = 1 << 40  # of the addresses that stand for storages, which are as aligned as real ones
 _LEAST_MARGIN, _MOST_MARGIN = 1 << 12, 1 << 20  # bytes on either side of a storage
@@ -65,7 +66,7 @@ class CallCode:
             elif is_data and isinstance(kwargs.get(name), float):
                 kwargs[name] = value
         kwargs |= {name: config[name] for name in OPTIONS if name in config and (config[name] or name != "maxnreg")}
-        return partial(self._jit.run, *args, **kwargs, grid=tuple(variant["grid"]))
+        return partial(rewritten(self._jit, config).run, *args, **kwargs, grid=tuple(variant["grid"]))
 
 
 class LoadedCall:
@@ -206,7 +207,7 @@ class LoadedCall:
 
 
 def _tiles(config: Config) -> ConfigKey:
-    return config_key({name: size for name, size in config.items() if name not in OPTIONS})
+    return config_key(tiles_of(config))
 
 
 def _is_telling(result: Tensor, written: Tensor) -> bool:

@@ -28,7 +28,7 @@ from tiletune.decorator.store import KernelStore
 from tiletune.generated import worker_tasks
 from tiletune.generated.features import launch_features
 from tiletune.generated.saved_call import SavedCall
-from tiletune.generated.tunable import AUTHOR, OPTIONS, GeneratedKernel
+from tiletune.generated.tunable import AUTHOR, GeneratedKernel, tiles_of
 
 LEAST_GAIN = 1.03
 _FINALISTS = 4
@@ -185,7 +185,7 @@ class GeneratedBuilder(Builder):
 def _checkable(saved: Sequence[SavedCall]) -> list[Config]:
     """A flat input may be a table with an entry for each tile, such as scales of 1, with which any tile looks right."""
     is_flat = all(each.has_flat_input for each in saved)
-    kept = {name: size for name, size in saved[0].own.items() if is_flat and name not in OPTIONS}
+    kept = tiles_of(saved[0].own) if is_flat else {}
     configs = (config for config, _ in saved[0].configs if kept.items() <= config.items())
     return [config for config in configs if all(config_key(config) in each.variant_numbers for each in saved)]
 

@@ -30,6 +30,7 @@ from tiletune.decorator.measure import shared_workers
 from tiletune.decorator.tunable import is_generated
 from tiletune.dispatch import journal, scope
 from tiletune.dispatch.route_cache import RouteCache, mode_setting
+from tiletune.generated import rewrites
 from tiletune.generated.launch import Launch
 from tiletune.generated.tunable import account, authors_config
 
@@ -48,6 +49,7 @@ class _Route:
     override: Override | None = None
     by_place: dict[int, Any] = field(default_factory=dict)
     by_name: dict[str, Any] = field(default_factory=dict)
+    fn: Any = None  # the kernel, or a copy with its source rewritten
     binary: Any = None  # the author's, since a caller may launch what it gets back, with a grid of its own
 
 
@@ -96,6 +98,7 @@ class Selector:
                 met.add(route.override)
             args = [route.by_place.get(at, value) for at, value in enumerate(args)] if route.by_place else args
             kwargs.update(route.by_name)
+            fn = route.fn or fn
         if pre_hook is not None:
             pre_hook({**dict(zip(self._kernel.arg_names, args)), **kwargs})  # noqa: B905
         binary = type(fn).run(fn, *args, **kwargs) if self._is_plain else fn.run(*args, **kwargs)
@@ -133,11 +136,14 @@ class Selector:
                 decision = self._decision(launch, ())[0] or self._searched(launch)
         if decision is None:
             return _Route(launch.workload)
-        config, tally = decision.config or {}, journal.tally_for(decision)
+        if diff := rewrites.diff(self._kernel.fn, config := decision.config or {}):
+            decision = decision.noting("rewritten", f"These lines of its source are changed:\n{diff}")
+        tally = journal.tally_for(decision)
         binary = launch.rehearsed(launch.own).compile() if config != launch.own and not override else None
         if binary:
             loaded_launcher(binary)  # as after a launch, it then has its `n_regs` and its `function`
-        return _Route(launch.workload, tally, override, *launch.placed(config), binary)
+        fn = rewrites.rewritten(self._kernel.fn, config)
+        return _Route(launch.workload, tally, override, *launch.placed(config), fn, binary)
 
     def _decision(self, launch: Launch, overrides: Sequence[Override]) -> tuple[Decision | None, Override | None]:
         self.is_needed()  # which reads the files

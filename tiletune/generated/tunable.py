@@ -11,7 +11,8 @@ from space.schedule import Schedule
 from space.workload import Shape
 from tiletune.decorator.tunable import Bucketing, TunableKernel
 
-OPTIONS = ("num_warps", "num_stages", "maxnreg")  # the knobs that are no tile. A maxnreg of 0 sets no cap.
+OPTIONS = ("num_warps", "num_stages", "maxnreg")  # the compiler's. A maxnreg of 0 sets no cap.
+REWRITES = ("loop_stages", "loop_unroll", "evict")  # of the source. At 0, it stays as it is.
 AUTHOR = "the author's config"
 
 
@@ -41,7 +42,12 @@ class GeneratedKernel(TunableKernel):
 
 
 def authors_config(schedule: Schedule) -> Config:
-    return {name: schedule.shape.get(name, value) for name, value in (schedule.config or {}).items()}
+    given = dict.fromkeys(REWRITES, 0) | dict(schedule.shape)
+    return {name: given.get(name, value) for name, value in (schedule.config or {}).items()}
+
+
+def tiles_of(config: Config) -> Config:
+    return {name: size for name, size in config.items() if name not in OPTIONS + REWRITES}
 
 
 def changes(config: Config, own: Config) -> Mapping[str, Any]:

@@ -51,7 +51,8 @@ class Use:
 class Access:
     uses: set[Use] = field(default_factory=set)
     dots: bool = False  # its f32 products may be TF32
-    may_loop_on_data: bool = False  # it has a `while`, or a loop with bounds that it has loaded
+    has_while: bool = False
+    loop_bounds: set[Origin] = field(default_factory=set)
 
     @property
     def read(self) -> set[str]:
@@ -101,9 +102,10 @@ class _Frame:
                     else:
                         self.value(node.test)
                     self.either(node.body, [])
-                self.access.may_loop_on_data |= isinstance(node, ast.While) or any(
-                    each.loaded for each in self.value(node.iter)
-                )
+                if isinstance(node, ast.For):
+                    self.access.loop_bounds |= self.value(node.iter)
+                else:
+                    self.access.has_while = True
             elif isinstance(node, ast.With):
                 for item in node.items:
                     self.assign(item.optional_vars or ast.Tuple([]), item.context_expr)
