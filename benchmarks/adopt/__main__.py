@@ -1,5 +1,7 @@
 """Layers of flash-linear-attention and Liger: as installed, under `adopt`, and after `optimize`.
 
+python -m benchmarks.adopt [LAYER ...] [--seconds 60] [--runs DIR]
+
 Install both libraries first. With no GPU the layers are tiny and interpreted, and nothing is written.
 """
 
@@ -10,60 +12,124 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
+import traceback
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from benchmarks import raw
+from benchmarks.adopt.contender import Contender, alone
 from benchmarks.adopt.layers import LAYERS, ON_GPU
+from benchmarks.whole.remote import Remote
+from search.measure.measurer import in_turns
 
 PACKAGES = (*raw.GPU_PACKAGES, "flash-linear-attention", "liger-kernel")
+ROUNDS = 3
+_ENVIRONMENT = dict(os.environ)
 
 
-def measure(layer: str, folder: Path, seconds: int) -> dict[str, Any]:
-    """The first two processes each start from a cold cache."""
-    program = ["-m", "benchmarks.adopt.layers", layer]
+class Contest:
+    """One layer's. The library's process and ours each start from an empty cache."""
 
-    def python(cache: str, *arguments: str) -> Any:
-        where = {"TRITON_CACHE_DIR": str(folder / cache), "TILETUNE_HOME": str(folder / "home")}
-        environment = os.environ | where | ({} if ON_GPU else {"TRITON_INTERPRET": "1"})
-        done = subprocess.run([sys.executable, *arguments], cwd=raw.ROOT, env=environment, stdout=subprocess.PIPE)
-        return json.loads(done.stdout.splitlines()[-1]) if done.returncode == 0 else None
+    def __init__(self, layer: str, folder: Path) -> None:
+        self.layer, self.folder, self.found = layer, folder, dict[str, Any]()
+        folder.mkdir()
+        self._library, self._adopted = self._start(adopt=False), self._start(adopt=True)
 
-    found = {"library": python("library", *program, "--save", str(folder / "library.pt"))}
-    found["adopted"] = python("ours", *program, "--adopt", "--save", str(folder / "adopted.pt"))
-    optimize = "-m", "tiletune", "optimize", "--time", f"{seconds}s", "--json", "--", sys.executable
-    found["summary"] = summary = python("ours", *optimize, *program)
-    found["optimized"] = python("ours", *program, "--adopt", "--save", str(folder / "optimized.pt"))
-    if not all(found.values()):
-        return {"failed": [name for name, result in found.items() if not result]}
-    found["summary"] = {name: summary[name] for name in ("operators", "kernel_notes")}
-    pairs = zip(torch.load(folder / "optimized.pt"), torch.load(folder / "library.pt"), strict=True)
-    # As flash-linear-attention's tests measure it, which allow about 0.005.
-    errors = [float((ours.double() - theirs.double()).norm() / theirs.double().norm()) for ours, theirs in pairs]
-    before, after = (sum(found[name]["kernels_us"].values()) for name in ("library", "optimized"))
-    first_step = found["library"]["first_step_s"] / found["adopted"]["first_step_s"]
-    return found | {"error": max(errors), "speedup": before / after if after else None, "first_step": first_step}
+    def start(self) -> None:
+        for each in (self._library, self._adopted):
+            each.started.result()
+
+    def step_as_installed(self) -> None:
+        self.found["library_first_step_s"] = self._library.first_step().result()
+        self._library.save(self.folder / "results.pt").result()
+
+    def step_adopted(self) -> None:
+        self.found["adopted_first_step_s"] = self._adopted.first_step().result()
+        self.found["lists"] = self._adopted.decisions().result()["searches"]
+        self._adopted.pool.shutdown(wait=False)
+
+    def optimize(self, seconds: int) -> None:
+        """Then a new process takes the stored schedules, as after a restart."""
+        command = [sys.executable, "-m", "tiletune", "optimize", f"--time={seconds}s", "--json", "--"]
+        command += [sys.executable, "-m", "benchmarks.adopt.layers", self.layer]
+        environment, began = _ENVIRONMENT | self._settings(adopt=True), time.monotonic()
+        summary = json.loads(subprocess.check_output(command, cwd=raw.ROOT, env=environment).splitlines()[-1])
+        self.found["optimize_s"] = round(time.monotonic() - began)
+        self.found["trials"] = sum(each["trials"] for each in summary["results"])
+        self.found["notes"] = summary["kernel_notes"][1:]
+        self._adopted = self._start(adopt=True)
+        self._adopted.started.result()
+        self._adopted.first_step().result()
+        self.found |= self._adopted.decisions().result()
+        self.found["error"] = self._adopted.error(self.folder / "results.pt").result()
+        for each in [self._library.kernels_us(), self._adopted.kernels_us()]:  # a profiler takes seconds to start
+            each.result()
+
+    def time(self) -> None:
+        readings: dict[str, list[dict[str, float]]] = {"library_us": [], "optimized_us": []}
+        with alone():
+            for turn in range(ROUNDS):
+                for name, each in in_turns(list(zip(readings, (self._library, self._adopted), strict=True)), turn):
+                    readings[name].append(each.kernels_us().result())
+        for name, own in readings.items():
+            self.found[name] = {kernel: round(statistics.median(r[kernel] for r in own), 1) for kernel in own[0]}
+
+    def close(self) -> None:
+        for each in (self._library, self._adopted):
+            each.pool.shutdown()
+
+    def _start(self, adopt: bool) -> Remote:
+        return Remote(partial(Contender, self.layer, adopt), self._settings(adopt))
+
+    def _settings(self, adopt: bool) -> dict[str, str]:
+        cache, home = self.folder / ("ours" if adopt else "library"), self.folder / "home"
+        return {"TRITON_CACHE_DIR": str(cache), "TILETUNE_HOME": str(home), "TRITON_INTERPRET": str(int(not ON_GPU))}
+
+
+def surviving(contests: list[Contest], stage: Callable[[Contest], None], together: int) -> list[Contest]:
+    def succeeds(contest: Contest) -> bool:
+        try:
+            stage(contest)
+        except Exception:  # the other layers are worth timing
+            traceback.print_exc()
+            return False
+        print(f"{time.strftime('%X')} {contest.layer}: {contest.found}", flush=True)
+        return True
+
+    with ThreadPoolExecutor(together) as pool:
+        return [each for each, succeeded in zip(contests, pool.map(succeeds, contests), strict=True) if succeeded]
 
 
 def main() -> None:
     parser = raw.parser(__doc__)
-    parser.add_argument("layers", nargs="*", default=list(LAYERS), help=f"any of: {', '.join(LAYERS)}")
-    parser.add_argument("--seconds", type=int, default=60, help="of optimize, for each layer")
+    parser.add_argument("layers", nargs="*", metavar="LAYER", help=f"by default all: {', '.join(LAYERS)}")
+    parser.add_argument("--seconds", type=int, default=60, help="of optimize, for each layer (default: 60)")
     parser.add_argument("--runs", type=Path, metavar="DIR", help="keep the run logs, for benchmarks.adopt.prior")
-    options, results = parser.parse_args(), {}
-    for layer in options.layers:
-        with tempfile.TemporaryDirectory() as folder:
-            results[layer] = found = measure(layer, Path(folder), options.seconds)
-            if options.runs and (runs := Path(folder, "home/runs")).exists():
-                shutil.copytree(runs, options.runs, dirs_exist_ok=True)
-        shown = {name: found[name] for name in ("failed", "speedup", "error", "first_step") if name in found}
-        print(layer, shown, {name: found.get("optimized", {}).get(name) for name in ("searches", "generated")})
-    if speedups := [each["speedup"] for each in results.values() if each.get("speedup")]:
-        print(f"geometric mean {statistics.geometric_mean(speedups):.3f}, least {min(speedups):.3f}")
-        command = " ".join(["python -m benchmarks.adopt", *options.layers, f"--seconds {options.seconds}"])
-        raw.write(options.out, "adopt", command, torch.cuda.get_device_name(), results, PACKAGES)
+    options = parser.parse_args()
+    if unknown := set(options.layers) - LAYERS.keys():
+        parser.error(f"there is no layer {unknown.pop()}")
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        left = contests = [Contest(layer, Path(folder, layer)) for layer in options.layers or LAYERS]
+        many = max(1, len(os.sched_getaffinity(0)) // 2)  # a library compiles on one core
+        left = surviving(left, Contest.start, many)
+        left = surviving(left, Contest.step_as_installed, many)
+        left = surviving(left, Contest.step_adopted, 1)
+        left = surviving(left, partial(Contest.optimize, seconds=options.seconds), many)
+        left = surviving(left, Contest.time, 1)
+        if ON_GPU:
+            gpu, results = torch.cuda.get_device_name(), {c.layer: c.found | {"seconds": options.seconds} for c in left}
+            earlier = raw.earlier(options.out, "adopt", gpu) if options.layers else {}
+            raw.write(options.out, "adopt", "python -m benchmarks.adopt", gpu, earlier | results, PACKAGES)
+        for runs in Path(folder).glob("*/home/runs") if options.runs else ():
+            shutil.copytree(runs, options.runs, dirs_exist_ok=True)
+        surviving(contests, Contest.close, many)
+    sys.exit(left != contests)
 
 
 if __name__ == "__main__":

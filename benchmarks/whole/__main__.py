@@ -21,7 +21,8 @@ import torch
 
 from benchmarks import raw
 from benchmarks.whole.architectures import CASES
-from benchmarks.whole.contender import COMPILING, Remote
+from benchmarks.whole.contender import COMPILING, start
+from benchmarks.whole.remote import Remote
 from search.measure.measurer import in_turns
 from search.workers.gpu_lock import gpu_lock
 
@@ -71,7 +72,7 @@ def measured(contenders: Contenders) -> dict[str, Any]:
 def run(model: str, options: Any, folder: Path, results: dict[str, Any]) -> bool:
     """Whether it succeeded. The contenders compile at the same time, each from empty caches."""
     threads = max(4, len(os.sched_getaffinity(0)) // options.together)
-    contenders = {name: Remote(model, name, folder, threads) for name in COMPILING}
+    contenders = {name: start(model, name, folder, threads) for name in COMPILING}
     try:
         compiles, ours = {name: each.compile() for name, each in contenders.items()}, contenders["tiletune"]
         for each in contenders.values():

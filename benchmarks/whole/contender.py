@@ -1,12 +1,8 @@
 """One way to run one model. Each has a process of its own, so that it compiles from a cold cache."""
 
 import importlib
-import multiprocessing
-import os
-import threading
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -16,6 +12,7 @@ import torch
 
 import tiletune
 from benchmarks.whole.architectures import NEW_TOKENS, Generation, build
+from benchmarks.whole.remote import Remote
 from search.measure.timing import Timer
 from search.workers.gpu_lock import gpu_lock
 from space.compat.observing import around_autotuning, before_inductor_times
@@ -112,32 +109,8 @@ class Contender:
         return [str(each) for each in tiletune.decisions()]
 
 
-class Remote:
-    """A contender in its process. Each method gives a future."""
-
-    def __init__(self, case: str, name: str, folder: Path, threads: int) -> None:
-        own = folder / case / name
-        settings = {"TORCHINDUCTOR_CACHE_DIR": own / "inductor", "TRITON_CACHE_DIR": own / "triton"}
-        settings |= {"TILETUNE_HOME": own / "home", "TORCHINDUCTOR_COMPILE_THREADS": threads}
-        self.pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        with _starting:
-            before = dict(os.environ)  # Inductor reads these as it is imported
-            os.environ.update({name: str(value) for name, value in settings.items()})
-            self.started = self.pool.submit(_start, case, name)
-            os.environ.clear()
-            os.environ.update(before)
-
-    def __getattr__(self, method: str) -> Callable[..., Future]:
-        return partial(self.pool.submit, _call, method)
-
-
-_own: list[Contender] = []
-_starting = threading.Lock()
-
-
-def _start(case: str, name: str) -> None:
-    _own.append(Contender(case, name))
-
-
-def _call(method: str, *args: Any) -> Any:
-    return getattr(_own[0], method)(*args)
+def start(case: str, name: str, folder: Path, threads: int) -> Remote:
+    own = folder / case / name
+    settings = {"TORCHINDUCTOR_CACHE_DIR": own / "inductor", "TRITON_CACHE_DIR": own / "triton"}
+    settings |= {"TILETUNE_HOME": own / "home"}
+    return Remote(partial(Contender, case, name), {**settings, "TORCHINDUCTOR_COMPILE_THREADS": threads})

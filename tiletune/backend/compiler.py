@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any
 
@@ -21,6 +22,7 @@ from tiletune.backend.rewriter import Rewriter, Use, custom_op
 from tiletune.backend.single_ops import rewrite_single_ops
 from tiletune.dispatch.recording import Uses, is_recording, note_compiled
 
+_COMPILERS = 4  # threads
 _REWRITES = attention.rewrite_attention, rewrite_embeddings, rewrite_convolutions, rewrite_products, rewrite_single_ops
 
 
@@ -36,6 +38,8 @@ def compile_graph(
         for each in _REWRITES:
             each(rewriter)
         uses.extend(rewriter.finish())
+        for make in rewriter.launchers:  # beside Inductor. One that fails does so again in its call, which reports it.
+            compilers.submit(make)
         # What is left of a decoding step is many tiny kernels, and Inductor can launch independent ones together.
         has_small_kernels = rewriter.leaves_small_kernels or attention.has_our_attention(rewriter)
         return {"combo_kernels": True} if has_small_kernels else {}
@@ -43,7 +47,8 @@ def compile_graph(
     attention.mark_calls(graph)
     specialize_eps(graph)
     direct = {custom_op(name): (CallSite, name) for name in operator_names()}
-    compiled = inductor.compile_with(rewrite, graph, inputs, mode, options, direct)
+    with ThreadPoolExecutor(_COMPILERS) as compilers:
+        compiled = inductor.compile_with(rewrite, graph, inputs, mode, options, direct)
 
     @lru_cache(maxsize=1024)
     def shapes(*sizes: int) -> Uses:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from space.compat import inductor
 from space.compat.inductor import aten
 from space.knobs import Config
 from space.operator import Operator
-from space.plan import Call, map_tensors, tensors_of
+from space.plan import Call, describe, map_tensors, tensors_of, with_free_lengths
 from space.registry import find_operator, operator_names
 from space.select import database
 from space.select.decision import Decision
@@ -26,7 +27,7 @@ from space.workload import Shape
 from tiletune.backend.nodes import ancestors, example, is_call, is_returned, is_static, same
 from tiletune.dispatch import journal, scope
 from tiletune.dispatch.function import tuned_functions
-from tiletune.dispatch.routes import device_for
+from tiletune.dispatch.routes import device_for, launcher_for
 
 
 def custom_op(name: str) -> Any:
@@ -77,6 +78,7 @@ class Rewriter:
         self._given = {node: _use(name, node.args) for name in operator_names() for node in self.find(custom_op(name))}
         self._uses: list[Use] = []
         self.offered: set[Node] = set()  # the nodes that have had their decision
+        self.launchers: list[Callable[[], object]] = []  # each compiles the kernels that one decision chose
         self.leaves_small_kernels = False
         self._closed = None if inference else "the graph computes gradients"
         if any(map(_reads_by_strides, self.graph.nodes)):
@@ -176,6 +178,9 @@ class Rewriter:
                 self._decided[key] = Decision(use.op.name, shape, None, "torch", f"{resolver}.")
             else:
                 self._decided[key] = _resolved(resolver, use, unless_tuned)
+                if config := self._decided[key].config:
+                    call, where = with_free_lengths(describe(use.at({})), use.op.free), tensors_of(use.call)[0].device
+                    self.launchers.append(partial(launcher_for, use.op, call, config, resolver.device, where))
         return self._decided[key]
 
     def _resolver(self, use: Use, unless_tuned: str | None = None) -> Resolver | str:

@@ -56,10 +56,8 @@ def make_route(
     launchers: dict[ConfigKey, Launcher] = {}
 
     def obstacle(config: Config) -> str | None:
-        from space.launcher import make_launcher
-
         try:
-            launch = make_launcher(op.plan(described, config, device), described, where, writes=op.writes)
+            launch = launcher_for(op, described, config, device, where)
         except Exception as error:  # whatever the compiler raises, the next choice may run
             return summary(error)
         launchers[config_key(config)] = _guarded(launch, front, where)
@@ -79,6 +77,12 @@ def make_route(
         return Route(tally_for(decision), launch, resolver.override, in_graph, launch and gradients)
 
     return route(eager)
+
+
+def launcher_for(op: Operator, described: Call, config: Config, device: Device, where: torch.device) -> Launcher:
+    from space.launcher import make_launcher
+
+    return make_launcher(op.plan(described, config, device), described, where, writes=op.writes)
 
 
 def device_for(where: torch.device) -> Device | str:
