@@ -152,7 +152,7 @@ class Task:
     optional: bool = field(default=False, compare=False)  # left out if no device takes it, while another task is left
     models: Sequence[Any] | None = field(default=None, compare=False)  # cost models, if not those of its own runs
     resumes: bool = field(default=False, compare=False)  # it goes on with a run that did not end, even unasked
-    brief: bool = field(default=False, compare=False)  # one of hundreds, so its finalists get only a few rounds
+    brief: bool = field(default=False, compare=False)  # one of hundreds, so it is timed in short graphs and few rounds
 
 
 def make_workload(op: Tunable, given: Mapping[str, object] | None = None) -> Workload:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from costmodel.runlog import Setup
 from search.measure import gpu_tasks
+from search.measure.builder import Builder
 from search.measure.drift import DriftCheck
 from search.measure.plan_measurer import SETUP_S, PlanBuilder, PlanMeasurer, TimingProcess
 from search.measure.runner import Runner
@@ -66,14 +67,14 @@ class Gpu:
     def device(self) -> Device:
         return self.setup.device
 
-    def runner(self, task: Task) -> Runner:
+    def runner(self, task: Task, builder: Builder | None = None) -> Runner:
         device = self.setup.device
         if (needed := task.op.work(task.workload).memory) > 0.9 * device.memory_mb * 2**20:
             raise InputError(
                 f"{task.workload} needs {needed / 2**30:,.1f} GB, and the {device.name} has "
                 f"{device.memory_mb / 1024:.1f} GB. Choose a smaller shape."
             )
-        builder = PlanBuilder(task, device, self.compilers, self.compile_limit_s)
+        builder = builder or PlanBuilder(task, device, self.compilers, self.compile_limit_s)
         slots = len(self.compilers) + 4  # a few more, so that the GPU has a queue
         return Runner(task, PlanMeasurer(task, self.setup, self._timing, self.drift), builder, slots)
 

@@ -18,6 +18,7 @@ from search.measure.drift import DriftCheck
 from search.measure.measurer import FinalRounds
 from search.workers.fork_server import still_waiting
 from search.workers.gpu_lock import gpu_key, gpu_lock
+from space.compat.triton_internals import build_launcher
 from space.device import INTERPRETER, Device, query_device
 from space.knobs import Config
 from space.registry import find_operator
@@ -56,16 +57,20 @@ def probe(place: Place) -> Setup:
         return Setup(query_device(place[0]), "gpu", timing.METHOD, driver, **versions, ceiling_gbs=ceiling)
 
 
-def compile_config(address: str, workload: Workload, device: Device, config: Config) -> tuple[None, float]:
-    """The binary lands in Triton's cache."""
+def compile_config(
+    address: str, workload: Workload, device: Device, config: Config, with_launchers: bool = False
+) -> tuple[None, float]:
+    """The binary lands in Triton's cache. Without its launcher, the process that times must wait for that."""
     start, op = time.perf_counter(), find_operator(address)
     plan = op.plan(op.describe(workload), config, device)
     if device != INTERPRETER:
-        compile_plan(plan, device)
+        for binary in compile_plan(plan, device):
+            if with_launchers:
+                build_launcher(binary)
     return None, round(time.perf_counter() - start, 2)
 
 
-def prepare(place: Place, address: str, workload: Workload, setup: Setup) -> None:
+def prepare(place: Place, address: str, workload: Workload, setup: Setup, brief: bool) -> None:
     import torch
 
     from search.measure.plan_timer import PlanTimer
@@ -76,12 +81,12 @@ def prepare(place: Place, address: str, workload: Workload, setup: Setup) -> Non
             fixed_work()  # before the inputs fill the memory
         _timers.clear()
         torch.cuda.empty_cache()
-        _timers.append(PlanTimer(find_operator(address), workload, setup))
+        _timers.append(PlanTimer(find_operator(address), workload, setup, brief))
 
 
 def measure(place: Place, drift: DriftCheck | None, config: Config) -> tuple[float, list[float]]:
     with turn(place):
-        return round(_timers[0].measure(config), 3), _drift_readings(place, drift) if drift else []
+        return round(_timers[0].measure(config), 3), _drift_readings(place, drift)
 
 
 def check_again(place: Place, config: Config) -> None:
@@ -94,14 +99,16 @@ def difference(place: Place, config: Config) -> float:
         return _timers[0].difference(config)
 
 
-def retime(place: Place, drift: DriftCheck, configs: Sequence[Config], brief: bool) -> tuple[FinalRounds, list[float]]:
+def retime(place: Place, drift: DriftCheck | None, configs: Sequence[Config]) -> tuple[FinalRounds, list[float]]:
     with turn(place):
-        return _timers[0].retime(configs, brief), _drift_readings(place, drift)
+        return _timers[0].retime(configs), _drift_readings(place, drift)
 
 
-def _drift_readings(place: Place, drift: DriftCheck) -> list[float]:
+def _drift_readings(place: Place, drift: DriftCheck | None) -> list[float]:
     from search.measure.timing import fixed_work
 
+    if drift is None:
+        return []
     if place[1]:
         return [drift.read(partial(_host_work, 500_000))]
     reading = drift.read(fixed_work().read)

@@ -30,7 +30,7 @@ class TimingProcess:
     worker: Worker
     place: gpu_tasks.Place
     limit_s: float  # for one trial
-    holds: tuple[int | None, Workload] | None = None  # with the process that does
+    holds: tuple[int | None, Workload, bool] | None = None  # the process, its workload, and whether it times briefly
 
 
 class PlanBuilder(Builder):
@@ -84,7 +84,8 @@ class PlanMeasurer(Measurer):
         if not passed:
             return FinalRounds((), failures=tuple(failures))
         limit_s = SETUP_S + self._timer.limit_s * len(passed)
-        reply = self._call(gpu_tasks.retime, place, self._drift, passed, self._task.brief, limit_s=limit_s)
+        drift = None if self._task.brief else self._drift
+        reply = self._call(gpu_tasks.retime, place, drift, passed, limit_s=limit_s)
         if reply.failure:
             raise TiletuneError(f"retiming the finalists failed: {reply.message}. The trials are in the run log.")
         return replace(self._without_drift(reply).value, failures=tuple(failures))
@@ -111,13 +112,17 @@ class PlanMeasurer(Measurer):
         return self._worker.call(task, *args, limit_s=limit_s)
 
     def _is_prepared(self) -> bool:
-        return self._worker.is_waiting() and self._timer.holds == (self._worker.pid, self._task.workload)
+        return self._worker.is_waiting() and self._timer.holds == (
+            self._worker.pid,
+            self._task.workload,
+            self._task.brief,
+        )
 
     def _start_preparing(self) -> None:
-        target = self._task.op.address, self._task.workload, self.setup
+        target = self._task.op.address, self._task.workload, self.setup, self._task.brief
         self._worker.start(gpu_tasks.prepare, self._timer.place, *target, limit_s=SETUP_S)
 
     def _note_prepared(self, reply: Reply) -> None:
         if reply.failure:
             raise TiletuneError(f"could not make inputs for {self._task.workload}: {reply.message}")
-        self._timer.holds = self._worker.pid, self._task.workload
+        self._timer.holds = self._worker.pid, self._task.workload, self._task.brief

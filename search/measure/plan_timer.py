@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,9 +21,15 @@ from space.plan import Call, as_tuple, describe, run_on_copies, with_copies, wit
 from space.schedule import Rival
 from space.workload import Workload
 
-_MOST_INPUTS = 256
-_ROUNDS = 9
-_BRIEF = 3, 0.05  # rounds, and seconds under load
+
+class Effort(NamedTuple):
+    graph_us: float
+    most_inputs: int
+    rounds: int  # for the finalists
+    sustained_s: float
+
+
+_FULL, _BRIEF = Effort(timing.GRAPH_US, 256, 9, timing.SUSTAINED_S), Effort(300, 48, 3, 0.05)
 _HIDES_HOST_US = 100  # behind a longer kernel, the host's time does not matter
 _SIGNED = (torch.int8, torch.int16, torch.int32, torch.int64)
 
@@ -35,10 +41,11 @@ class WrongResult(Exception):
 class PlanTimer:
     """One workload's inputs on one device, and their reference results."""
 
-    def __init__(self, op: Operator, workload: Workload, setup: Setup) -> None:
+    def __init__(self, op: Operator, workload: Workload, setup: Setup, brief: bool = False) -> None:
+        self._effort = _BRIEF if brief else _FULL
         self._op, self._device, self._gpu = op, setup.device, setup.device != INTERPRETER
         self._where = torch.device("cuda", torch.cuda.current_device()) if self._gpu else torch.device("cpu")
-        self._inputs, self._work = distinct_inputs(op, workload, setup), op.work(workload)
+        self._inputs, self._work = distinct_inputs(op, workload, setup, self._effort), op.work(workload)
         self._ceiling_tflops = timing.ceiling_tflops(self._work, workload.shape)
         # Timing changes what an operator writes in place, so the two calls that are checked have their own copies.
         self._checked = {which: with_copies(self._inputs[which], op.writes) for which in (0, -1)}
@@ -61,18 +68,18 @@ class PlanTimer:
         ours, theirs = (as_tuple(run_on_copies(each, self._op.writes, self._checked[0])) for each in functions)
         return max(map(_relative_difference, ours, theirs))
 
-    def retime(self, configs: Sequence[Config], brief: bool = False) -> FinalRounds:
+    def retime(self, configs: Sequence[Config]) -> FinalRounds:
         rivals = self._op.rivals()
         functions = [*map(self._launcher, configs), *rivals.values()]
         for rival in rivals.values():
             rival(self._inputs[0])  # what it sets up on a first call cannot be captured
         timers = list(map(self._timer, functions))
-        rounds, sustained_s = _BRIEF if brief else (_ROUNDS, timing.SUSTAINED_S)
+        *_, rounds, sustained_s = self._effort
         readings = timing.alternate(timers, rounds if self._gpu else 2, self._work, sustained_s)
         final = FinalRounds.of(zip(configs, readings, strict=False))
 
         def host_us(at: int) -> float | None:
-            if brief and median_us(readings[at]) > _HIDES_HOST_US:
+            if self._effort is _BRIEF and median_us(readings[at]) > _HIDES_HOST_US:
                 return None
             return round(timing.host_us(partial(functions[at], self._inputs[0]), self._gpu), 1)
 
@@ -89,14 +96,14 @@ class PlanTimer:
         return make_launcher(plan, described, self._where, empty, self._op.writes)
 
     def _timer(self, function: Any) -> timing.Timer:
-        return timing.Timer(function, self._inputs, self._gpu)
+        return timing.Timer(function, self._inputs, self._gpu, self._effort.graph_us)
 
 
-def distinct_inputs(op: Operator, workload: Workload, setup: Setup) -> list[Call]:
+def distinct_inputs(op: Operator, workload: Workload, setup: Setup, effort: Effort = _FULL) -> list[Call]:
     """Enough calls to fill a timer's graph, or as many as fit."""
     work, gpu = op.work(workload), setup.device != INTERPRETER
     least_us = work.bytes / (setup.ceiling_gbs or 1) / 1e3
-    wanted = min(math.ceil(timing.GRAPH_US / least_us) + 1, _MOST_INPUTS) if gpu else 2
+    wanted = min(math.ceil(effort.graph_us / least_us) + 1, effort.most_inputs) if gpu else 2
     calls = []
     for call in op.inputs(workload, torch.device("cuda", torch.cuda.current_device()) if gpu else torch.device("cpu")):
         calls.append(call)

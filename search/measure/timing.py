@@ -33,12 +33,14 @@ class Timer:
     leaves the smaller ones there, which made it look up to 6% faster.
     """
 
-    def __init__(self, function: Callable[[Any], Any], inputs: Sequence[Any], gpu: bool = True) -> None:
+    def __init__(
+        self, function: Callable[[Any], Any], inputs: Sequence[Any], gpu: bool = True, graph_us: float = GRAPH_US
+    ) -> None:
         self._function, self._inputs = function, inputs
         self._calls = 2
         self._graph = _capture(self._cycle) if gpu else None
         # Starting a short graph is much of its time, so the right length may take two steps to find.
-        while gpu and (calls := min(math.ceil(GRAPH_US / self.read(1)), len(inputs))) > 1.3 * self._calls:
+        while gpu and (calls := min(math.ceil(graph_us / self.read(1)), len(inputs))) > 1.3 * self._calls:
             self._calls = calls
             self._graph = _capture(self._cycle)
 

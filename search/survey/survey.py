@@ -6,6 +6,7 @@ Now and then the shape that the portfolio serves worst is searched, and its winn
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import itertools
 import logging
@@ -13,12 +14,14 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache, cached_property
 from pathlib import Path
 
 from costmodel.model import CostModel
 from costmodel.runlog import SURVEY, Run, read_run
 from search.measure.gpu import Gpu
 from search.strategy.by_name import make_sampler
+from search.survey.look_ahead import LookAhead
 from search.survey.packed_run import is_current, run_into
 from search.survey.portfolio import choose_portfolio
 from search.tuning import Tuning
@@ -33,6 +36,7 @@ _SEARCH_TRIALS, _FINALISTS = 24, 3
 _FIRST_SEARCHES, _SEARCH_EVERY = (1, 5, 12), 25  # after that many shapes. A new architecture needs its variants early
 _GAIN = 1.03  # over the portfolio, for a search's winner to join it
 _GUESSES = 2  # of the operator's own, and of the predictor's
+_AHEAD = 6  # shapes whose configs are being compiled
 _MOST_FAILURES = 5  # in a row
 _log = logging.getLogger("tiletune")
 
@@ -52,21 +56,26 @@ class Survey:
         device, recent, failures = self.gpu.device(), list[Run](), 0
         portfolio = choose_portfolio(self.predictor, workloads, device) if self.predictor else []
         early = () if self.predictor and self.predictor.device.arch == device.arch else _FIRST_SEARCHES
-        for count, workload in enumerate(workloads, 1):
-            if time.monotonic() > deadline and not self._path(workload).exists():
-                return
-            try:
-                recent.append(run := self.timed(workload, self._configs(workload, portfolio)))
-                if searches and (count in early or count % _SEARCH_EVERY == 0):
-                    portfolio += self._better(max(recent, key=self._shortfall))
-                    recent.clear()
-            except TiletuneError as error:
-                if (failures := failures + 1) == _MOST_FAILURES:
-                    raise
-                _log.warning("left out a shape: %s", error)
-                continue
-            failures = 0
-            yield run
+        configs = cache(lambda workload, size: self._configs(workload, portfolio[:size]))
+        with contextlib.closing(self._builder):
+            for count, workload in enumerate(workloads, 1):
+                if time.monotonic() > deadline and not self._path(workload).exists():
+                    return
+                try:
+                    for coming in (each for each in workloads[count - 1 :][:_AHEAD] if not self._path(each).exists()):
+                        with contextlib.suppress(TiletuneError):  # its own turn reports it
+                            self._builder.order(coming, configs(coming, len(portfolio)))
+                    recent.append(run := self.timed(workload, configs(workload, len(portfolio))))
+                    if searches and (count in early or count % _SEARCH_EVERY == 0):
+                        portfolio += self._better(max(recent, key=self._shortfall))
+                        recent.clear()
+                except TiletuneError as error:
+                    if (failures := failures + 1) == _MOST_FAILURES:
+                        raise
+                    _log.warning("left out a shape: %s", error)
+                    continue
+                failures = 0
+                yield run
 
     def timed(
         self, workload: Workload, configs: Sequence[Config], further_trials: int = 0, stage: str = "timed"
@@ -74,13 +83,17 @@ class Survey:
         """A run of these configs, and then of a guided search's."""
         path = self._path(workload, stage)
         if not is_current(path, self.op, workload):
-            runner = self.gpu.runner(task := Task(self.op, workload, brief=True))
+            runner = self.gpu.runner(task := Task(self.op, workload, brief=True), self._builder.serving(workload))
             strategy, models = ("guided", self.models()) if further_trials else ("exhaustive", ())
             sampler = make_sampler(strategy, task, runner.space, runner.setup.device, models=models)
             for config in configs:
                 sampler.enqueue(config)
             run_into(path, Tuning(sampler, runner), SURVEY, len(configs) + further_trials, _FINALISTS)
         return read_run(path)
+
+    @cached_property
+    def _builder(self) -> LookAhead:
+        return LookAhead(self.op, self.gpu)
 
     def _configs(self, workload: Workload, portfolio: Sequence[Config]) -> list[Config]:
         op, device = self.op, self.gpu.device()

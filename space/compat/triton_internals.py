@@ -151,6 +151,15 @@ def loaded_launcher(binary: Any) -> tuple[Callable[..., None], tuple]:
     return run, (binary.function, binary.packed_metadata, None, None, None)
 
 
+def build_launcher(binary: Any) -> None:
+    """Into Triton's cache, and with no GPU context. Up to 3.6, it compiles a C module for each signature."""
+    with contextlib.suppress(Exception):  # loading the binary builds it too, and reports what fails
+        from triton.backends.nvidia import driver
+
+        if binary.metadata.target.backend == "cuda" and hasattr(driver, "make_launcher"):
+            driver.CudaLauncher(binary.src, binary.metadata)
+
+
 def stream_reader() -> Callable[[int], int]:
     """From a GPU's index to the handle of its current stream."""
     from triton.runtime import driver

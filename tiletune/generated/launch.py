@@ -88,7 +88,7 @@ class Launch:
     def tunable(self) -> GeneratedKernel:
         lists = self.tiles | self._option_lists()
         configs = [dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values())]
-        configs = [config | hints for config in configs for hints in self._hints(config)]
+        configs = [{**config, **hints} for config in configs for hints in self._hints(config)]
         kernel = self.kernel
         hash = kernel.hash_for(self.arguments)._replace(configs=GENERATED)
         return GeneratedKernel(kernel.name, ListedSpace(configs), hash, kernel.arg_names, triton=triton.__version__)

@@ -81,7 +81,7 @@ def _loop_ranges(tree: ast.AST, source: FunctionSource) -> Iterator[ast.Call]:
 
 
 def _loads(tree: ast.AST, source: FunctionSource) -> Iterator[ast.Call]:
-    for node in ast.walk(tree):
-        is_load = isinstance(node, ast.Call) and source.resolve(node.func) is tl.load and len(node.args) <= 3
-        if is_load and not any(each.arg in ("cache_modifier", "volatile") for each in node.keywords):
-            yield node
+    for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
+        has_hint = len(call.args) > 3 or any(each.arg in ("cache_modifier", "volatile") for each in call.keywords)
+        if source.resolve(call.func) is tl.load and not has_hint:
+            yield call
