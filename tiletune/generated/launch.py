@@ -87,8 +87,10 @@ class Launch:
     @cached_property
     def tunable(self) -> GeneratedKernel:
         lists = self.tiles | self._option_lists()
-        configs = [dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values())]
-        configs = [{**config, **hints} for config in configs for hints in self._hints(config)]
+        unhinted: list[Config] = [
+            dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values())
+        ]
+        configs = [{**config, **hints} for config in unhinted for hints in self._hints(config)]
         kernel = self.kernel
         hash = kernel.hash_for(self.arguments)._replace(configs=GENERATED)
         return GeneratedKernel(kernel.name, ListedSpace(configs), hash, kernel.arg_names, triton=triton.__version__)
