@@ -1,5 +1,6 @@
 """Surveys and `calibrate`, on a tiny operator."""
 
+import contextlib
 import itertools
 import json
 import time
@@ -11,11 +12,13 @@ from benchmarks import predicted
 from costmodel.runlog import find_logs, read_runs, user_runs
 from search.collect import Collector
 from search.measure.gpu import Gpu
+from search.survey.look_ahead import LookAhead
 from search.survey.shapes import drawn_workloads
 from search.survey.survey import Survey
 from space.errors import InputError
 from space.select.database import open_database
 from space.select.resolver import Resolver
+from space.task import Task
 from tests.search.faulty import FAULTY
 from tests.support import ON_GPU
 from tiletune.commands import calibrate
@@ -76,3 +79,17 @@ def test_calibrate_makes_a_predictor_that_the_dispatcher_and_the_benchmark_use(g
     assert (decision.source, decision.file) == ("predicted", correction["file"])
     summary = predicted.summary(list(predicted.measure(FAULTY, gpu, 2, 1, tmp_path / "benchmark")))
     assert summary["shapes"] == 2 and summary["mean_loss"] >= 0 and summary["loss_to_search"] is not None
+
+
+def test_the_coming_shapes_are_compiled_once_and_a_failure_reaches_its_own_shape(gpu, monkeypatch):
+    builder, started, start = LookAhead(FAULTY, gpu), [], LookAhead.start
+    monkeypatch.setattr(LookAhead, "start", lambda *given: started.append(given[2].workload) or start(*given))
+    first, second = FAULTY.workload({"n": 32}), FAULTY.workload({"n": 64})
+    good, bad = {"fault": "none", "BLOCK": 64}, {"fault": "compiler_raises", "BLOCK": 64}
+    builder.order(second, [good, bad])
+    with contextlib.closing(builder):
+        statuses = [
+            sorted(trial.status for trial in gpu.runner(Task(FAULTY, each), builder.serving(each)).measure_all(configs))
+            for each, configs in ((first, [good]), (second, [good, bad]))
+        ]
+    assert statuses == [["ok"], ["compile_error", "ok"]] and started == [first, second, second]

@@ -1,6 +1,7 @@
 """Small real architectures: what the backend folds in each, and that the results are eager PyTorch's."""
 
 import json
+import threading
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.testing import assert_close
 
 import tiletune
 from benchmarks.whole.architectures import decode
+from space import launcher
 from tests.support import ON_GPU, WHERE, with_kernels
 from tests.tiletune.backend.support import Compiled
 
@@ -142,3 +144,16 @@ def test_generate_with_cuda_graphs():
     ours = model.generate(tokens, **options, cache_implementation="static", compile_config=config)
     assert torch.equal(ours, model.generate(tokens, **options))
     assert {each.op for each in tiletune.decisions() if each.config} == {"fused_linear", "cached_attention"}
+
+
+def test_the_kernels_that_will_run_are_compiled_beside_inductor(monkeypatch):
+    made, make_launcher = {True: [], False: []}, launcher.make_launcher
+
+    def noting(plan, described, *rest, **options):
+        made[threading.current_thread() is threading.main_thread()].append((described, plan.launches[0].options))
+        return make_launcher(plan, described, *rest, **options)
+
+    monkeypatch.setattr(launcher, "make_launcher", noting)
+    layer, x = torch.nn.Sequential(torch.nn.RMSNorm(40), torch.nn.Linear(40, 24)), torch.randn(2, 40)
+    assert_close(Compiled(layer)(x), layer(x), **CLOSE)
+    assert made[True] == made[False] != []
