@@ -162,7 +162,7 @@ def _with_whole_cost(verdicts: Sequence[Schedule]) -> Schedule:
 @click.option("--op", "op_name", required=True, metavar="NAME", help="A built-in operator.")
 @click.option("--shapes", type=click.IntRange(0), help="To survey. The default is 200, or 500 for a product.")
 @click.option("--time", "duration", metavar="90s", help="Survey no further shape after this long.")
-@click.option("--only", multiple=True, metavar="WORKLOAD", help="Leave the other workloads' current logs as they are.")
+@click.option("--only", multiple=True, metavar="WORKLOAD", help="Or `survey`. The others keep their current logs.")
 @click.option("--scale", type=click.FloatRange(0, min_open=True), default=1.0, help="Times the usual number of trials.")
 def collect(op_name: str, only: tuple[str, ...], scale: float, shapes: int | None, duration: str | None) -> None:
     """Search an operator's named workloads for its shipped schedules, and survey drawn shapes for its predictor."""

@@ -230,21 +230,21 @@ def writes_overlap(call: Call, writes: Collection[str]) -> bool:
     for name, value in zip(call._fields, call, strict=True):
         if isinstance(value, list):
             flag, tensors = name in writes, [each for each in value if hasattr(each, "data_ptr")]
-            spans += [(t.data_ptr(), t.nbytes if t.is_contiguous() else _extent(t), flag) for t in tensors]
+            spans += [(t.data_ptr(), t.nbytes if t.is_contiguous() else extent(t), flag) for t in tensors]
         elif hasattr(value, "data_ptr"):
-            spans.append((value.data_ptr(), _extent(value), name in writes))
+            spans.append((value.data_ptr(), extent(value), name in writes))
     written_to = used_to = 0
-    for start, extent, is_written in sorted(spans):
+    for start, size, is_written in sorted(spans):
         if start < (used_to if is_written else written_to):
             return True
-        if (end := start + extent) > used_to:
+        if (end := start + size) > used_to:
             used_to = end
         if is_written:
             written_to = end
     return False
 
 
-def _extent(tensor: Any) -> int:
+def extent(tensor: Any) -> int:
     """The bytes from its first element to the end of its last."""
     if tensor.is_contiguous():
         return tensor.nbytes

@@ -1,13 +1,12 @@
 """Layers of flash-linear-attention and Liger: as installed, under `adopt`, and after `optimize`.
 
-python -m benchmarks.adopt [LAYER ...] [--seconds 60] [--runs DIR]
+python -m benchmarks.adopt [LAYER ...] [--seconds 60]
 
 Install both libraries first. With no GPU the layers are tiny and interpreted, and nothing is written.
 """
 
 import json
 import os
-import shutil
 import statistics
 import subprocess
 import sys
@@ -110,7 +109,6 @@ def main() -> None:
     parser = raw.parser(__doc__)
     parser.add_argument("layers", nargs="*", metavar="LAYER", help=f"by default all: {', '.join(LAYERS)}")
     parser.add_argument("--seconds", type=int, default=60, help="of optimize, for each layer (default: 60)")
-    parser.add_argument("--runs", type=Path, metavar="DIR", help="keep the run logs, for benchmarks.adopt.prior")
     options = parser.parse_args()
     if unknown := set(options.layers) - LAYERS.keys():
         parser.error(f"there is no layer {unknown.pop()}")
@@ -126,9 +124,8 @@ def main() -> None:
             gpu, results = torch.cuda.get_device_name(), {c.layer: c.found | {"seconds": options.seconds} for c in left}
             earlier = raw.earlier(options.out, "adopt", gpu) if options.layers else {}
             raw.write(options.out, "adopt", "python -m benchmarks.adopt", gpu, earlier | results, PACKAGES)
-        for runs in Path(folder).glob("*/home/runs") if options.runs else ():
-            shutil.copytree(runs, options.runs, dirs_exist_ok=True)
-        surviving(contests, Contest.close, many)
+        for contest in contests:
+            contest.close()
     sys.exit(left != contests)
 
 

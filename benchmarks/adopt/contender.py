@@ -11,7 +11,7 @@ import torch
 import triton
 
 import tiletune
-from benchmarks.adopt.layers import ON_GPU, build
+from benchmarks.adopt.layers import LAYERS, ON_GPU, build
 from search.workers.gpu_lock import gpu_lock
 
 PROFILED_STEPS = 10
@@ -30,7 +30,7 @@ class Contender:
             triton.testing.do_bench = partial(self._timed_alone, triton.testing.do_bench)
         else:  # Triton's own timer needs one
             triton.runtime.Autotuner.do_bench = staticmethod(lambda launch, quantiles: [1.0] * len(quantiles))
-        self._step = build(layer)
+        self._step = build(LAYERS[layer])
 
     def _timed_alone(self, do_bench: Callable[..., Any], launch: Callable[[], Any], **options: Any) -> Any:
         launch()  # compiling needs no lock

@@ -60,17 +60,18 @@ def step(function: Callable[..., Any], inputs: list[torch.Tensor]) -> list[torch
     """The output and the gradients."""
     out = result[0] if isinstance(result := function(*inputs), tuple) else result
     upstream = torch.randn(out.shape, generator=torch.Generator(WHERE).manual_seed(1), device=WHERE, dtype=out.dtype)
-    return [out.detach(), *torch.autograd.grad(out, [each for each in inputs if each.requires_grad], upstream)]
+    gradients = torch.autograd.grad(out, [each for each in inputs if each.requires_grad], upstream, allow_unused=True)
+    return [out.detach(), *(each for each in gradients if each is not None)]
 
 
-def build(layer: str) -> Callable[[], list[torch.Tensor]]:
+def build(make: Callable[[], Layer]) -> Callable[[], list[torch.Tensor]]:
     """Its step, with the same inputs in every process."""
     torch.manual_seed(0)
-    function, inputs = LAYERS[layer]()
+    function, inputs = make()
     return partial(step, function, [each.requires_grad_(each.is_floating_point()) for each in inputs])
 
 
 if __name__ == "__main__":
-    one_step = build(sys.argv[1])
+    one_step = build(LAYERS[sys.argv[1]])
     for _ in range(STEPS):
         one_step()

@@ -3,6 +3,7 @@
 python -m benchmarks.whole [MODEL ...] [--tune 60] [--together 1]
 """
 
+import contextlib
 import json
 import os
 import statistics
@@ -13,6 +14,7 @@ import threading
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -69,8 +71,11 @@ def measured(contenders: Contenders) -> dict[str, Any]:
     return facts
 
 
-def run(model: str, options: Any, folder: Path, results: dict[str, Any]) -> bool:
-    """Whether it succeeded. The contenders compile at the same time, each from empty caches."""
+def run(model: str, options: Any, folder: Path, results: dict[str, Any], compiled: threading.Barrier) -> bool:
+    """Whether it succeeded. The contenders compile at the same time, each from empty caches.
+
+    None is timed until all the models are `compiled`, since busy cores would show by the wall clock.
+    """
     threads = max(4, len(os.sched_getaffinity(0)) // options.together)
     contenders = {name: start(model, name, folder, threads) for name in COMPILING}
     try:
@@ -82,6 +87,8 @@ def run(model: str, options: Any, folder: Path, results: dict[str, Any]) -> bool
                 future.result()
         tuning = tuned(ours, folder / model, options.tune) if options.tune else None
         first_calls = {name: future.result() for name, future in compiles.items()}
+        with contextlib.suppress(threading.BrokenBarrierError):
+            compiled.wait()
         with gpu_lock():
             facts = measured(contenders)
             for name, seconds in first_calls.items():
@@ -94,6 +101,7 @@ def run(model: str, options: Any, folder: Path, results: dict[str, Any]) -> bool
         return True
     except Exception:  # the other models are worth timing
         traceback.print_exc()
+        compiled.abort()
         return False
     finally:
         for each in contenders.values():
@@ -114,11 +122,16 @@ def main() -> None:
         parser.error(f"there is no model {unknown.pop()}")
     names, options.gpu = options.models or list(CASES), torch.cuda.get_device_name()
     results = raw.earlier(options.out, "whole", options.gpu) if options.models else {}
+    succeeded: list[bool] = []
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
         ThreadPoolExecutor(options.together) as pool,
     ):
-        succeeded = list(pool.map(lambda model: run(model, options, Path(folder), results), names))
+        for start_at in range(0, len(names), options.together):
+            compiled = threading.Barrier(len(batch := names[start_at : start_at + options.together]))
+            succeeded += pool.map(
+                partial(run, options=options, folder=Path(folder), results=results, compiled=compiled), batch
+            )
     sys.exit(not all(succeeded))
 
 

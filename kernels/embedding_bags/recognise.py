@@ -35,9 +35,6 @@ class Layouts:
         layout = _token(
             *map(_sized, fixed), *map(Tensor.stride, fixed), *map(_ranked, open_sized), *map(Tensor.is_neg, tensors)
         )
-        if len(set(map(id, tensors))) == len(tensors):  # the check never matches a tensor that is given twice
-            unknown = [[None] * each.ndim for each in open_sized]
-            sizes, strides = ([list(of(each)) for each in fixed] + unknown for of in (Tensor.size, Tensor.stride))
-            if check := layout_check(tensors, sizes, strides):
-                self._recent = [(counts, check, layout), *self._recent[: _RECENT - 1]]
+        if check := layout_check(fixed, open_sized):
+            self._recent = [(counts, check, layout), *self._recent[: _RECENT - 1]]
         return layout

@@ -23,6 +23,7 @@ GRAPH_US = 1000  # long enough that the time to start a replay is lost in it
 _ALIKE = 1.5  # the ratio of times within which heavy work shares a load
 SUSTAINED_S = 0.5
 _LONG_US = 5000  # spans several of the driver's time slices
+_READ_ONCE_US = 10_000  # in a survey, which draws no such shapes. So a kernel that takes longer has lost
 _BURST_SLACK = 1.3  # a burst leaves some of its writes in the cache
 
 
@@ -37,7 +38,7 @@ class Timer:
         self, function: Callable[[Any], Any], inputs: Sequence[Any], gpu: bool = True, graph_us: float = GRAPH_US
     ) -> None:
         self._function, self._inputs = function, inputs
-        self._calls = 2
+        self._calls, self._is_brief, self._long_us = 2, graph_us < GRAPH_US, 0.0
         self._graph = _capture(self._cycle) if gpu else None
         # Starting a short graph is much of its time, so the right length may take two steps to find.
         while gpu and (calls := min(math.ceil(graph_us / self.read(1)), len(inputs))) > 1.3 * self._calls:
@@ -50,6 +51,8 @@ class Timer:
             began = time.perf_counter()
             self._cycle()
             return (time.perf_counter() - began) * 1e6 / self._calls
+        if self._long_us:
+            return self._long_us
         marks = [[torch.cuda.Event(enable_timing=True) for _ in "se"] for _ in range(1 + readings)]
         for start, end in marks:  # the first replay is not read: it lets the host get ahead of the GPU
             flush_cache()
@@ -57,7 +60,9 @@ class Timer:
             self._graph.replay()
             end.record()
         end.synchronize()
-        return statistics.median(start.elapsed_time(end) for start, end in marks[1:]) * 1e3 / self._calls
+        time_us = statistics.median(start.elapsed_time(end) for start, end in marks[1:]) * 1e3 / self._calls
+        self._long_us = time_us if self._is_brief and time_us > _READ_ONCE_US else 0.0
+        return time_us
 
     def _cycle(self) -> None:
         for call in itertools.islice(itertools.cycle(self._inputs), self._calls):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -27,10 +28,32 @@ def quick_cuda_empty() -> Callable[..., Tensor] | None:
     return getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
 
 
-def layout_check(tensors: Sequence[Tensor], sizes: list[Any], strides: list[Any]) -> Callable[..., bool] | None:
-    """Dynamo's test, in C++, that other tensors are laid out as these. None stands for any size or stride."""
-    guards = getattr(torch._C._dynamo.guards, "TensorGuards", None)
-    return guards and guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+def layout_check(fixed: Sequence[Tensor], open_sized: Sequence[Tensor]) -> Callable[..., bool] | None:
+    """Dynamo's test, in C++, that as many other tensors are laid out as these, but for the sizes of `open_sized`.
+
+    Those must be contiguous, which is checked only if they have one dimension.
+    """
+    if (guards := getattr(torch._C._dynamo.guards, "TensorGuards", None)) is None:
+        return None
+    tensors, first = [*fixed, *open_sized], dict[int, int]()
+    firsts = [first.setdefault(id(each), at) for at, each in enumerate(tensors)]
+    layouts: list[tuple[Any, Any]] = [(list(each.shape), list(each.stride())) for each in fixed]
+    layouts += [([None] * each.ndim, [1] if each.ndim == 1 else [None] * each.ndim) for each in open_sized]
+    sizes, strides = zip(*(layouts[at] for at in first.values()), strict=True)
+    own = (tensors[at] for at in first.values())
+    check = guards(*own, dynamic_dims_sizes=[*sizes], dynamic_dims_strides=[*strides]).check
+    places = list(first.values())
+
+    def with_repeats(*given: Tensor) -> bool:
+        """Dynamo's test never matches a tensor that is given twice."""
+        return all(map(operator.is_, given, map(given.__getitem__, firsts))) and check(*map(given.__getitem__, places))
+
+    return check if len(places) == len(tensors) else with_repeats
+
+
+def current_stream_id(tensor: Tensor) -> int | None:
+    """Of its device. torch.cuda.current_stream costs twenty times as much."""
+    return torch._C._cuda_getCurrentRawStream(tensor.get_device()) if tensor.is_cuda else None
 
 
 def is_view(tensor: Tensor) -> bool:

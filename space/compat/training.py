@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import operator
+from collections.abc import Callable, Iterable, Mapping
 from functools import wraps
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -20,8 +22,8 @@ def synchronised_by_ddp() -> list[Tensor]:
     return [*ddp._module_parameters, *(ddp.modules_buffers if ddp.broadcast_buffers else ())]
 
 
-def is_under_fsdp(module: nn.Module) -> bool:
-    return "_is_fsdp_managed_module" in vars(module)
+def any_under_fsdp(modules: Iterable[nn.Module]) -> bool:
+    return any(map(operator.contains, map(vars, modules), repeat("_is_fsdp_managed_module")))
 
 
 def weights_of(modules: nn.ModuleList) -> list[Any]:

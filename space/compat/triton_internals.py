@@ -9,7 +9,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial, wraps
+from functools import cache, lru_cache, partial, wraps
 from types import SimpleNamespace
 from typing import Any
 
@@ -238,6 +238,23 @@ def own_timer_of(tuner: Any) -> Callable[..., Any] | None:
     return tuner._do_bench if timer in (None, triton.testing.do_bench) else timer
 
 
+@contextlib.contextmanager
+def short_benchmarker(milliseconds: float) -> Iterator[None]:
+    """Within the block, the active driver's timer repeats a launch for this long, and not for 100 ms.
+
+    A library's own timer often only wraps that one.
+    """
+    import triton
+
+    driver = triton.runtime.driver.active
+    short = partial(driver.get_benchmarker(), warmup=milliseconds / 5, rep=milliseconds)
+    driver.get_benchmarker = lambda: short
+    try:
+        yield
+    finally:
+        del driver.get_benchmarker
+
+
 @cache
 def times_a_lone_config() -> bool:
     """Whether Triton's autotuner times, and so resets the arguments for, the one config that pruning leaves."""
@@ -294,8 +311,12 @@ def hold_gluon_modules() -> None:
     globals of the modules that something still holds, and `sys` is the last to go.
     """
     if "triton.experimental.gluon" in sys.modules:
-        names = [name for name in list(sys.modules) if name.startswith("triton.experimental.gluon")]
-        vars(sys)["_tiletune_gluon_modules"] = [sys.modules.get(name) for name in names]
+        vars(sys)["_tiletune_gluon_modules"] = _gluon_modules(len(sys.modules))
+
+
+@lru_cache(maxsize=1)
+def _gluon_modules(imported: int) -> list[Any]:
+    return [module for name, module in list(sys.modules.items()) if name.startswith("triton.experimental.gluon")]
 
 
 @cache

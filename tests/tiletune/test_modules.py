@@ -2,8 +2,10 @@
 
 import copy
 import gc
+import itertools
 import pickle
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,7 +17,7 @@ import tiletune
 from space.registry import find_operator
 from space.schedule import Rival, Schedule
 from tests.support import DEVICE, WHERE, bag_args, compiled, made_up, python, saved
-from tiletune.dispatch import journal
+from tiletune.dispatch import host_time, journal
 
 MATMUL = find_operator("matmul")
 
@@ -73,6 +75,17 @@ def test_a_call_is_ours_only_where_that_pays(tmp_path, ours_us, theirs_us, why):
     tiletune.load(saved(tmp_path / "s.json", product(6, ours_us, theirs_us)))
     assert [is_ours(linear, rows(6)) for _ in range(2)] == [why is None] * 2
     assert (why or "tuned for this shape") in tiletune.decisions()[-1].reason
+
+
+@pytest.mark.parametrize(("interval_us", "stays"), [(600, True), (1500, False), (2500, True)])
+@torch.no_grad()
+def test_a_model_that_may_wait_for_our_host_time_gets_pytorch(tmp_path, monkeypatch, interval_us, stays):
+    clock = itertools.count(1, interval_us / 1e6)
+    monkeypatch.setattr(host_time, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
+    tiletune.load(saved(tmp_path / "s.json", product(6, 500.0, 1000.0)))
+    linear = tiletune.accelerate(nn.Linear(16, 16).to(WHERE))
+    assert [is_ours(linear, rows(6)) for _ in range(6)] == [True] * 4 + [stays] * 2
+    assert stays or "every 1500 µs" in tiletune.decisions()[-1].reason
 
 
 @torch.no_grad()

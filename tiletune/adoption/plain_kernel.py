@@ -12,7 +12,7 @@ from tiletune.decorator.definition import KernelDefinition
 from tiletune.decorator.settings import Settings
 from tiletune.dispatch import scope
 from tiletune.generated.selector import Selector, listeners
-from tiletune.generated.tunable import OPTIONS, REWRITES
+from tiletune.generated.tunable import LOOP_STAGES, OPTIONS
 
 
 class PlainKernel(KernelDefinition):
@@ -42,7 +42,7 @@ class PlainKernel(KernelDefinition):
     def check_override(self, override: Override, with_knobs: bool = True) -> None:
         fields = [*self.arg_names, *OPTIONS, "dtypes"]
         problems = [unknown("key", c.field.name, fields) for c in override.when if c.field.name not in fields]
-        knobs = [*OPTIONS, *REWRITES, *sorted(self.constants)]
+        knobs = [*OPTIONS, LOOP_STAGES, *sorted(self.constants)]
         problems += [unknown("knob", name, knobs) for name, _ in override.knobs or () if name not in knobs]
         if problems:
             raise InputError(f"{override} is invalid: {problems[0]}")

@@ -2,14 +2,19 @@
 
 A model may be waiting for the host, and then loses all the host time that we add. But it takes at least as long as
 PyTorch's kernels. So if each of our calls adds at most 3% of the kernel that it replaces, no model loses more.
+
+A schedule's host time is that of a loop. Amid a model's other work the processor's caches are cold, and a call takes
+several times as long. So a module also watches how often our calls come.
 """
 
 from __future__ import annotations
 
 import statistics
+import time
 from dataclasses import dataclass
 from functools import lru_cache
 
+from space.device import Device
 from space.schedule import Schedule
 from space.select.database import Database
 from space.select.nearest import time_scale
@@ -20,6 +25,28 @@ _MOST_LOSS = 0.03
 # A schedule's host time is its launcher's. These estimate a whole call from that, with the lookup and with autograd.
 _WHOLE_CALL, _WITH_GRADIENTS = 1.25, 2.0
 _LEAST_ADDED_US = 4.0  # for the dispatcher's lookup and a module's own, which no launcher's time includes
+_COLD_ADDED_US, _PATIENCE = 60.0, 3  # intervals in a row
+
+
+class Pace:
+    """The intervals between one module's calls, beside our calls in all modules during each."""
+
+    _added_us = _replaced_us = 0.0  # since the program began
+
+    def __init__(self, torch_us: float, gradients: bool) -> None:
+        self._torch_us, self._cost_us = torch_us, _COLD_ADDED_US * (_WITH_GRADIENTS if gradients else 1)
+        self._last, self._doubts = (0.0, 0.0, 0.0), 0
+
+    def objection(self) -> str | None:
+        """Counts a call. An interval is safe if PyTorch's kernels would have filled it, or if we added little to it."""
+        now = time.perf_counter() * 1e6, Pace._added_us, Pace._replaced_us
+        interval, added, replaced = now[0] - self._last[0], now[1] - self._last[1], now[2] - self._last[2]
+        self._last, self._doubts = now, self._doubts + 1 if replaced < interval < added / _MOST_LOSS else 0
+        Pace._added_us += self._cost_us
+        Pace._replaced_us += self._torch_us
+        if self._doubts < _PATIENCE:
+            return None
+        return f"the model calls it every {interval:.0f} µs, too often to add about {added:.0f} µs of host time"
 
 
 @dataclass(frozen=True)
@@ -29,24 +56,28 @@ class HostTimeRule:
 
     def objection(self, resolver: Resolver) -> str | None:
         """Why PyTorch should run the resolver's call, if it should. Overrides and pins are always obeyed."""
-        database, shape, device = resolver.database, resolver.shape, resolver.device
-        own = [entry.schedule for group in database.serving(shape, device) for entry in group]
+        own = [
+            entry.schedule for group in resolver.database.serving(resolver.shape, resolver.device) for entry in group
+        ]
         if resolver.override or (own and own[0].source == "pinned"):
             return None
-        others = [entry.schedule for entry in database.nearest(shape, device)] if self.borrows and not own else []
-        if schedule := next(filter(_has_raced, (*own, *others)), None):
-            return self._objection(database, schedule, shape)
-        return "a converted module needs a schedule that was timed against PyTorch, and this shape has none"
-
-    def _objection(self, database: Database, schedule: Schedule, shape: Shape) -> str | None:
-        assert schedule.time_us and schedule.rival
-        scale = time_scale(database.op, schedule.workload, database.op.workload(shape))
-        ours, theirs, added = schedule.time_us * scale, schedule.rival.time_us * scale, self._added_us(database)
+        if not (race := self.race(resolver.database, resolver.shape, resolver.device)):
+            return "a converted module needs a schedule that was timed against PyTorch, and this shape has none"
+        (ours, theirs, spread), added = race, self._added_us(resolver.database)
         if added > _MOST_LOSS * theirs:
             return f"PyTorch's kernel takes about {theirs:.0f} µs, too short to add {added:.0f} µs of host time"
-        if ours * (1 + (schedule.spread or 0)) + added > theirs:
+        if ours * (1 + spread) + added > theirs:
             return f"with the host time that we add, ours takes about {ours + added:.0f} µs and PyTorch's {theirs:.0f}"
         return None
+
+    def race(self, database: Database, shape: Shape, device: Device) -> tuple[float, float, float] | None:
+        """Our time on the device, PyTorch's, and the spread of ours."""
+        own = [entry.schedule for group in database.serving(shape, device) for entry in group]
+        others = [entry.schedule for entry in database.nearest(shape, device)] if self.borrows and not own else []
+        if not ((schedule := next(filter(_has_raced, (*own, *others)), None)) and schedule.time_us and schedule.rival):
+            return None
+        scale = time_scale(database.op, schedule.workload, database.op.workload(shape))
+        return schedule.time_us * scale, schedule.rival.time_us * scale, schedule.spread or 0
 
     def _added_us(self, database: Database) -> float:
         """One reading of a host time is noisy, and all of an operator's are of the same code."""

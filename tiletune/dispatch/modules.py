@@ -25,7 +25,7 @@ from space.select.decision import Decision
 from space.select.environment import current_mode
 from tiletune.dispatch import journal, scope
 from tiletune.dispatch.function import Dispatcher, dispatcher_of, note_refusal, replaced_functions
-from tiletune.dispatch.host_time import HostTimeRule, stored_shapes_taken
+from tiletune.dispatch.host_time import HostTimeRule, Pace, stored_shapes_taken
 from tiletune.dispatch.route_cache import RouteCache, mode_setting
 
 Forward = Callable[..., Any]
@@ -150,7 +150,7 @@ def _first_forward(module: Any, key: tuple, plain: Forward, function: Callable[.
     op = find_operator(op_name)
 
     def choose(*args: Any, **kwargs: Any) -> Any:
-        call, run = op.frontend.entries[entry].try_bind(args, kwargs), function
+        call, run, forward = op.frontend.entries[entry].try_bind(args, kwargs), function, plain
         if isinstance(call, str):
             note_refusal(op_name, call)
         else:
@@ -159,12 +159,29 @@ def _first_forward(module: Any, key: tuple, plain: Forward, function: Callable[.
             dispatcher, tuned = _held_to(op_name, entry, rule)
             route = dispatcher.route(call)
             route.tally.last = next(journal.clock)
-            if route.launch or route.override or _has_a_like_call(op, route.tally.decision, rule):
-                run = tuned
-        module._tiletune_forwards.add(key, plain if run is function else forward_with(plain, function, run))
+            decision = route.tally.decision
+            if route.launch or route.override or _has_a_like_call(op, decision, rule):
+                run, forward = tuned, forward_with(plain, function, tuned)
+                if decision.source != "override" and decision.device:
+                    race = rule.race(current_database(op), decision.shape, decision.device)
+                    forward = _paced(forward, plain, key, decision, Pace(race[1] if race else 0, gradients))
+        module._tiletune_forwards.add(key, forward)
         return run(*args, **kwargs)
 
     return forward_with(plain, function, choose)
+
+
+def _paced(ours: Forward, plain: Forward, key: tuple, decision: Decision, pace: Pace) -> Forward:
+    """It gives way to PyTorch's for good, once the model may be waiting for our host time."""
+
+    def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (why := pace.objection()):
+            return ours(module, *args, **kwargs)
+        refusal = Decision(decision.op, decision.shape, None, "torch", f"{why}.", device=decision.device)
+        journal.tally_for(refusal).last = next(journal.clock)
+        return module._tiletune_forwards.add(key, plain)(module, *args, **kwargs)
+
+    return forward
 
 
 def _has_a_like_call(op: Operator, decision: Decision, rule: HostTimeRule) -> bool:

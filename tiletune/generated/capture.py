@@ -22,7 +22,7 @@ from tiletune.generated.features import work_of
 from tiletune.generated.launch import Launch
 from tiletune.generated.portable import ArgumentEncoder, write_sources
 from tiletune.generated.saved_call import SavedCall, storage_file
-from tiletune.generated.tunable import OPTIONS, REWRITES
+from tiletune.generated.tunable import LOOP_STAGES, OPTIONS
 
 _STRICTER = 0.25  # than among listed configs, since a generated one has only its results to speak for it
 _PIECE_BYTES = 1 << 26
@@ -99,7 +99,7 @@ class Capture:
         """A grid sees only the tiles. A hook or a heuristic sees the compiler's options too."""
         launch, numbers, configs = self._launch, dict[str, int](), list[tuple[Config, int]]()
         sees_all, known = launch.hook_only.pre_hook or launch.kernel.heuristics, dict[ConfigKey, int | None]()
-        unseen = REWRITES if sees_all else REWRITES + OPTIONS
+        unseen = [LOOP_STAGES, *(() if sees_all else OPTIONS)]
         for config in launch.tunable.configs:
             key = config_key({name: value for name, value in config.items() if name not in unseen})
             if key not in known:

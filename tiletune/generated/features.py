@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from space.device import Device
 from space.knobs import Config
-from tiletune.generated.tunable import OPTIONS, REWRITES
+from tiletune.generated.tunable import LOOP_STAGES, OPTIONS
 
 if TYPE_CHECKING:
     from tiletune.decorator.arguments import Arguments
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 _MOST_RESIDENT, _REGISTERS = 32, 1 << 16  # programs and registers of one multiprocessor
 _LARGEST_TILE = 1 << 20
-_NO_TILES = (*OPTIONS, *REWRITES, "num_ctas")
+_NO_TILES = (*OPTIONS, LOOP_STAGES, "num_ctas")
 
 
 def work_of(access: Access, call: Arguments) -> dict[str, float]:
@@ -53,7 +53,7 @@ def launch_features(
         "warps": warps,
         "stages": _number(config, "num_stages", 3),
         "register_cap": _number(config, "maxnreg", 0),
-        **{knob: _number(config, knob, 0) for knob in REWRITES},
+        LOOP_STAGES: _number(config, LOOP_STAGES, 0),
         "tile": tile,
         "tile_per_thread": tile / threads,
         "bytes_per_program": moved / programs,

@@ -26,12 +26,12 @@ from tiletune.decorator.definition import KernelDefinition
 from tiletune.decorator.kernel_call import KernelCall
 from tiletune.decorator.launches import ConfiguredLaunch, Rehearsal, rehearse
 from tiletune.decorator.tunable import unused_name
-from tiletune.generated import rewrites
-from tiletune.generated.tunable import REWRITES, GeneratedKernel, changes
+from tiletune.generated import pipelining
+from tiletune.generated.tunable import LOOP_STAGES, GeneratedKernel, changes
 
 _MOST_THREADS, _WARPS_WITHIN = 1024, 4
 _STAGES, _CAPS, _CAPS_WITH_DOTS = (1, 2, 3, 4, 5), (0, 32, 64), (0, 128, 168)
-_LOOP_STAGES, _UNROLLS = (2, 3, 4, 6), (2, 4)
+_LOOP_STAGES = 0, 3, 4, 6
 _MOST_TILES, _LARGEST_TILE = 3, 1 << 16
 
 
@@ -86,11 +86,8 @@ class Launch:
 
     @cached_property
     def tunable(self) -> GeneratedKernel:
-        lists = self.tiles | self._option_lists()
-        unhinted: list[Config] = [
-            dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values())
-        ]
-        configs = [{**config, **hints} for config in unhinted for hints in self._hints(config)]
+        lists = self.tiles | self._option_lists() | self._rewrites
+        configs = [dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values())]
         kernel = self.kernel
         hash = kernel.hash_for(self.arguments)._replace(configs=GENERATED)
         return GeneratedKernel(kernel.name, ListedSpace(configs), hash, kernel.arg_names, triton=triton.__version__)
@@ -101,7 +98,7 @@ class Launch:
 
     def rehearsed(self, config: Config, rehearsal: Rehearsal | None = None) -> ConfiguredLaunch:
         made = self._rehearsed(changes(config, self.own), rehearsal)
-        return replace(made, jit=rewrites.rewritten(made.jit, config))
+        return replace(made, jit=pipelining.pipelined(made.jit, config))
 
     def _placed(self, values: Config) -> tuple[dict[int, Any], dict[str, Any]]:
         values = {name: value for name, value in values.items() if name not in self._rewrites}
@@ -156,10 +153,10 @@ class Launch:
         return {name: list(dict.fromkeys([value, *others[name]])) for name, value in own.items()}
 
     @cached_property
-    def _rewrites(self) -> dict[str, tuple[int, ...]]:
-        """The values of those that change this kernel.
+    def _rewrites(self) -> dict[str, list[int]]:
+        """A pipelined loop loads before earlier iterations have stored, so it must not load what they store.
 
-        A pipelined loop loads before earlier iterations have stored, so it must not load what they store.
+        `num_stages` already pipelines a loop with a product.
         """
         access, views = self.kernel.access, self.arguments.views
         read, written = (
@@ -167,16 +164,10 @@ class Launch:
             for names in (access.read, access.written)
         )
         may_load_stores = access.read & access.written & self._tensor_names or (read & written and self._follows_data)
-        if set(REWRITES) & set(self.kernel.arg_names):
-            return {}
-        lists = {"loop_stages": _LOOP_STAGES * (not may_load_stores), "loop_unroll": _UNROLLS, "evict": (1,)}
-        return {knob: values for knob, values in lists.items() if values and rewrites.applies(self.kernel.fn, knob)}
-
-    def _hints(self, config: Config) -> list[Config]:
-        """One at a time. A loop's own stages take the place of the kernel's."""
-        none, has_own_stages = dict.fromkeys(self._rewrites, 0), config.get("num_stages") == self.own.get("num_stages")
-        knobs = (knob for knob in self._rewrites if has_own_stages or knob != "loop_stages")
-        return [none, *(none | {knob: value} for knob in knobs for value in self._rewrites[knob])]
+        is_barred = access.dots or may_load_stores or LOOP_STAGES in self.kernel.arg_names
+        return (
+            {} if is_barred or not pipelining.diff(self.kernel.fn, {LOOP_STAGES: 2}) else {LOOP_STAGES: [*_LOOP_STAGES]}
+        )
 
     @property
     def _follows_data(self) -> bool:

@@ -15,8 +15,8 @@ from tiletune.decorator.arguments import Arguments, View
 from tiletune.decorator.check.buffers import Buffers, Roles, bits, kept, poison_of
 from tiletune.decorator.check.output_check import Launching, Tolerance, agree
 from tiletune.generated.outliers import OUTLIERS, Outlier, without_nans
+from tiletune.generated.pipelining import pipelined
 from tiletune.generated.portable import ArgumentDecoder
-from tiletune.generated.rewrites import rewritten
 from tiletune.generated.saved_call import SavedCall, storage_file
 from tiletune.generated.tunable import OPTIONS, tiles_of
 
@@ -66,7 +66,7 @@ class CallCode:
             elif is_data and isinstance(kwargs.get(name), float):
                 kwargs[name] = value
         kwargs |= {name: config[name] for name in OPTIONS if name in config and (config[name] or name != "maxnreg")}
-        return partial(rewritten(self._jit, config).run, *args, **kwargs, grid=tuple(variant["grid"]))
+        return partial(pipelined(self._jit, config).run, *args, **kwargs, grid=tuple(variant["grid"]))
 
 
 class LoadedCall:

@@ -30,7 +30,7 @@ from tiletune.decorator.measure import shared_workers
 from tiletune.decorator.tunable import is_generated
 from tiletune.dispatch import journal, scope
 from tiletune.dispatch.route_cache import RouteCache, mode_setting
-from tiletune.generated import rewrites
+from tiletune.generated import pipelining
 from tiletune.generated.launch import Launch
 from tiletune.generated.tunable import account, authors_config
 
@@ -136,13 +136,13 @@ class Selector:
                 decision = self._decision(launch, ())[0] or self._searched(launch)
         if decision is None:
             return _Route(launch.workload)
-        if diff := rewrites.diff(self._kernel.fn, config := decision.config or {}):
+        if diff := pipelining.diff(self._kernel.fn, config := decision.config or {}):
             decision = decision.noting("rewritten", f"These lines of its source are changed:\n{diff}")
         tally = journal.tally_for(decision)
         binary = launch.rehearsed(launch.own).compile() if config != launch.own and not override else None
         if binary:
             loaded_launcher(binary)  # as after a launch, it then has its `n_regs` and its `function`
-        fn = rewrites.rewritten(self._kernel.fn, config)
+        fn = pipelining.pipelined(self._kernel.fn, config)
         return _Route(launch.workload, tally, override, *launch.placed(config), fn, binary)
 
     def _decision(self, launch: Launch, overrides: Sequence[Override]) -> tuple[Decision | None, Override | None]:

@@ -12,7 +12,7 @@ from space.workload import Shape
 from tiletune.decorator.tunable import Bucketing, TunableKernel
 
 OPTIONS = ("num_warps", "num_stages", "maxnreg")  # the compiler's. A maxnreg of 0 sets no cap.
-REWRITES = ("loop_stages", "loop_unroll", "evict")  # of the source. At 0, it stays as it is.
+LOOP_STAGES = "loop_stages"  # the knob that rewrites the source. At 0, that stays as it is.
 AUTHOR = "the author's config"
 
 
@@ -42,12 +42,12 @@ class GeneratedKernel(TunableKernel):
 
 
 def authors_config(schedule: Schedule) -> Config:
-    given = dict.fromkeys(REWRITES, 0) | dict(schedule.shape)
+    given = {LOOP_STAGES: 0, **schedule.shape}
     return {name: given.get(name, value) for name, value in (schedule.config or {}).items()}
 
 
 def tiles_of(config: Config) -> Config:
-    return {name: size for name, size in config.items() if name not in OPTIONS + REWRITES}
+    return {name: size for name, size in config.items() if name not in (*OPTIONS, LOOP_STAGES)}
 
 
 def changes(config: Config, own: Config) -> Mapping[str, Any]:

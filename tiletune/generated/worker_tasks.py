@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from tiletune.generated.loaded_call import CallCode, LoadedCall
 
 LAUNCHES = 20  # in which a winner must match the author's config, on each captured call
+_COPIES = 6  # of a call's tensors, which checking it may take
 
 
 @dataclass(frozen=True)
@@ -36,16 +38,16 @@ class Target:
 
 @dataclass
 class _Held:
-    target: Target
     calls: Sequence[LoadedCall]  # the first is the one that is timed
     timer: LaunchTimer
     numbers: dict[ConfigKey, int]
+    best_us: float = math.inf
 
     def number(self, config: Config) -> int:
         return self.numbers.setdefault(config_key(config), len(self.numbers))
 
 
-_held: list[_Held] = []  # a worker has the tensors of one task at a time
+_held: dict[Target, _Held] = {}  # tasks take turns, and their tensors stay while half of the memory is free
 
 
 def compile_config(target: Target, config: Config) -> tuple[Mapping[str, float], float]:
@@ -68,8 +70,11 @@ def load(target: Target) -> str | None:
 def measure(target: Target, config: Config) -> float:
     with _holding(target) as held:
         held.calls[0].check(config, 1)
-        held.calls[0].check_tiles(config)
-        return held.timer.measure(held.number(config), held.calls[0].launcher(config), timed=True)[1]
+        time_us = held.timer.measure(held.number(config), held.calls[0].launcher(config), timed=True)[1]
+        if time_us < held.best_us:  # this takes far longer, and a finalist gets it anyway
+            held.calls[0].check_tiles(config)
+            held.best_us = time_us
+        return time_us
 
 
 def verify(target: Target, config: Config) -> None:
@@ -102,10 +107,21 @@ def release() -> None:
 @contextlib.contextmanager
 def _holding(target: Target) -> Iterator[_Held]:
     with turn(target.place), _variables(_code(target.folders[0]).saved):
-        if not (_held and _held[0].target == target):
-            release()
-            _held.append(_loaded(target))
-        yield _held[0]
+        if target not in _held:
+            if not _has_room(target):
+                release()
+            _held[target] = _loaded(target)
+        yield _held[target]
+
+
+def _has_room(target: Target) -> bool:
+    import torch
+
+    if target.device == INTERPRETER:
+        return False
+    free, total = torch.cuda.mem_get_info()
+    size = sum(storage["bytes"] for folder in target.folders for storage in _code(folder).saved.storages)
+    return free - _COPIES * size > total / 2
 
 
 def _loaded(target: Target) -> _Held:
@@ -120,7 +136,7 @@ def _loaded(target: Target) -> _Held:
     triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device=where))
     calls = [LoadedCall(SavedCall.read(folder), where) for folder in target.folders]
     calls.sort(key=lambda call: call.blank_output is not None)
-    return _Held(target, calls, LaunchTimer(calls[0].buffers, {}, {}, target.device), {})
+    return _Held(calls, LaunchTimer(calls[0].buffers, {}, {}, target.device), {})
 
 
 @lru_cache(maxsize=64)

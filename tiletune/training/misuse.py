@@ -9,19 +9,23 @@ from functools import cache
 from torch import Tensor, nn
 
 from space.compat.torch_internals import backward_pass_id
-from space.compat.training import hook_scaled_losses, is_under_fsdp, synchronised_by_ddp
+from space.compat.training import any_under_fsdp, hook_scaled_losses, synchronised_by_ddp
 from space.errors import InputError
 
 _scaled_passes = deque[int](maxlen=64)  # the latest ones. Threads may run several at once
+
+
+def are_parameters(tensors: Sequence[Tensor]) -> bool:
+    return set(map(type, tensors)) == {nn.Parameter} or all(isinstance(each, nn.Parameter) for each in tensors)
 
 
 def check_forward(modules: Iterable[nn.Module], tables: Sequence[Tensor], optimizer: nn.Module) -> None:
     if not any(table.requires_grad for table in tables):
         return
     watch_scalers()  # a module that was unpickled has not done so
-    if any(map(is_under_fsdp, modules)):
+    if any_under_fsdp(modules):
         raise _refusal("under FSDP, since it would change only a copy of the tables")
-    if not all(isinstance(table, nn.Parameter) for table in tables):
+    if not are_parameters(tables):
         raise _refusal("for a weight that is not a parameter, as under DataParallel, torch.func or a parametrization")
     if (shared := synchronised_by_ddp()) and set(map(id, shared)) & set(map(id, (*tables, *optimizer.buffers()))):
         raise _refusal("inside DistributedDataParallel, since each process would use only its own gradients")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
+from types import NoneType
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from tiletune.kernels.embedding_bag.layout import BagCall
 from tiletune.kernels.embedding_collection.frontend import as_call
 from tiletune.kernels.embedding_collection.layout import NONE, CollectionCall
 from tiletune.kernels.embedding_collection.lookups import among_others, can_split, each_feature, listed, mistake
-from tiletune.training.misuse import check_forward, watch_scalers
+from tiletune.training.misuse import are_parameters, check_forward, watch_scalers
 from tiletune.training.optimizer import TableOptimizer
 from tiletune.training.stepping import pooled, pooled_for_step
 
@@ -120,7 +121,7 @@ class EmbeddingBags(nn.Module):
                 "the modules no longer share their weights as they did when this EmbeddingBags was made. "
                 "Share them in that way again, or make a new one."
             )
-        for at, own in enumerate(each):
+        for at, own in () if are_parameters(each) else enumerate(each):
             if not isinstance(own, nn.Parameter) and has_forward_hooks(self.tables[at]):  # as after pruning
                 raise _unsupported(at, "computes its weight in a hook")
         return weights
@@ -145,7 +146,7 @@ class EmbeddingBags(nn.Module):
             if len(weighted) < len(scales):
                 like = next(each for each in scales if each is not None)
                 scales = [like.new_ones(v.shape) if s is None else s for v, s in zip(values, scales, strict=True)]
-            if any(each is None for each in offsets) or (offsets and len(set(self._closed)) > 1):
+            if NoneType in map(type, offsets) or (offsets and len(set(self._closed)) > 1):
                 offsets, closed = list(map(_with_last_offset, values, offsets, self._closed)), True
                 values, scales = [each.flatten() for each in values], [each.flatten() for each in scales]
         if any(mode != "sum" for mode in weighted):

@@ -11,15 +11,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from space.compat.torch_internals import is_deterministic
 from space.compat.training import buffers_of
 from space.errors import InputError, unknown
-from tiletune.dispatch.function import tuned_functions
-from tiletune.kernels.embedding_backward.layout import OPTIMIZERS
+from tiletune.kernels.embedding_backward.layout import OPTIMIZERS, BackwardCall
 from tiletune.kernels.embedding_collection.layout import CollectionCall, features_of
 from tiletune.kernels.embedding_collection.lookups import bounds_of, can_split, each_feature
 from tiletune.kernels.tensors import as_int
+from tiletune.training.repeats import Repeats
 
-_embedding_backward = tuned_functions("embedding_backward")["embedding_backward"]
+_steps = Repeats("embedding_backward")
 
 
 class PooledGradient(NamedTuple):
@@ -82,19 +83,17 @@ class TableOptimizer(nn.Module):
     def extra_repr(self) -> str:
         return self.name
 
-    @torch.no_grad()
     def step(self, gradients: Sequence[PooledGradient]) -> None:
-        """Each row gets one update, from the sum of all its gradients."""
+        """Each row gets one update, from the sum of all its gradients. Autograd must be off."""
         rounds, buffers = False, buffers_of(self)
-        for grad, call, numbers in map(_merged, _sharing_tables(gradients)):
-            half = call.weights[0].itemsize == 2
+        for grad, call, numbers in gradients if len(gradients) == 1 else map(_merged, _sharing_tables(gradients)):
+            half, grad = call.weights[0].itemsize == 2, grad if grad.stride(1) == 1 else grad.contiguous()
             states = [buffers[f"sum_{number}"] for number in numbers] if self.name != "sgd" else []
-            _embedding_backward(
-                grad, call.weights, call.indices, call.offsets, update=self.name, lr=buffers["lr"], states=states,
-                eps=self.eps, seed=self.seed if half else None, per_sample_weights=call.per_sample_weights,
-                tables=call.tables, modes=call.modes, paddings=call.paddings,
-                include_last_offset=call.include_last_offset,
-            )  # fmt: skip
+            lr, seed, options = buffers["lr"], buffers["seed"] if half else None, (self.eps, is_deterministic())
+            step = BackwardCall._make([grad, call.weights, states, [], *call[1:-1], self.name, lr, seed, *options])
+            _steps.run(
+                step, [*call.weights, *states, lr, *([] if seed is None else [seed])], [grad], self.name, *options
+            )
             rounds |= half
         if rounds:
             self.seed.add_(1)

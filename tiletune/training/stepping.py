@@ -14,20 +14,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from space.compat.torch_internals import after_backward, backward_pass_id, never_traced
+from space.compat.torch_internals import after_backward, backward_pass_id, current_stream_id, never_traced
 from tiletune.dispatch import scope
-from tiletune.dispatch.function import tuned_functions
-from tiletune.kernels.embedding_collection.frontend import arguments
 from tiletune.kernels.embedding_collection.layout import CollectionCall
 from tiletune.training.misuse import check_backward
 from tiletune.training.optimizer import PooledGradient, TableOptimizer
+from tiletune.training.repeats import Repeats
 
-_embedding_collection = tuned_functions("embedding_collection")["embedding_collection"]
-
-
-def pooled(call: CollectionCall) -> Tensor:
-    _, args, kwargs = arguments(call)
-    return _embedding_collection(*args, **kwargs)
+_lookups = Repeats("embedding_collection")
+pooled = _lookups.checked
 
 
 def pooled_for_step(call: CollectionCall, optimizer: TableOptimizer, numbers: Sequence[int]) -> Tensor:
@@ -52,7 +47,9 @@ class _Stepping(torch.autograd.Function):
         ctx.save_for_backward(*call.indices, *call.offsets, *call.per_sample_weights)
         ctx.call = call._replace(indices=len(call.indices), offsets=len(call.offsets), per_sample_weights=None)
         ctx.scope, ctx.recomputed = scope.current.get(), backward_pass_id() != -1
-        return pooled(call) if result is None else result.new_zeros(()).expand(result.shape)
+        if result is not None:
+            return result.new_zeros(()).expand(result.shape)
+        return _lookups.run(call, call.weights, [])
 
     @staticmethod
     @never_traced  # a compiled function may call backward()
@@ -74,21 +71,19 @@ class _Step:
 
     def add(self, gradient: PooledGradient) -> None:
         self._gradients.append(gradient)
-        self._streams.append(_stream(gradient.grad))
+        self._streams.append(current_stream_id(gradient.grad))
 
     @never_traced
     def take(self) -> None:
         """PyTorch calls this on the stream that called backward, after making that wait for those of the leaves."""
         for (grad, call, _), stream in zip(self._gradients, self._streams, strict=True):
-            if stream != (now := _stream(grad)):
+            if stream != current_stream_id(grad):
                 for tensor in (grad, *call.indices, *call.offsets, *call.per_sample_weights):
-                    tensor.record_stream(now)
-        with scope.resumed(self._within):
+                    tensor.record_stream(torch.cuda.current_stream(grad.device))
+        if self._within is None and not torch.is_grad_enabled():  # as usual, and the blocks below cost time
+            return self._optimizer.step(self._gradients)
+        with scope.resumed(self._within), torch.no_grad():
             self._optimizer.step(self._gradients)
-
-
-def _stream(tensor: Tensor) -> Any:
-    return torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
 
 
 # Only the pass itself keeps its step alive. So one that fails midway takes none, and leaves nothing behind.

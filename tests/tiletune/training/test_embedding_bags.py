@@ -22,6 +22,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tiletune
 from tests.support import ON_GPU, WHERE, compiled
+from tiletune.training.repeats import Repeats
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse invariant checks")
 
@@ -411,3 +412,32 @@ def test_a_step_never_waits_for_the_gpu():
         torch.cuda.set_sync_debug_mode("error")
         bags(*inputs).sum().backward()
     assert all(each.config for each in tiletune.decisions())
+
+
+def test_the_kernels_repeat_a_step_unchecked_only_while_nothing_has_changed(monkeypatch):
+    def checks(indices, offsets):
+        checked.clear()
+        pair.step(lambda pool: pool(indices, offsets).sum())
+        pair.assert_equal()
+        return len(checked)
+
+    checked, through_dispatcher, pair = [], Repeats.checked, Pair([table(4, 4), table(4, 4)], "sgd")
+    monkeypatch.setattr(Repeats, "checked", lambda *given: checked.append(1) or through_dispatcher(*given))
+    indices, starts = torch.tensor([[0, 1, 3, 3], [2, 2, 0, 1]], device=WHERE), torch.tensor([0, 1], device=WHERE)
+    checks([*indices], [starts, starts])
+    assert checks([*indices.flip(1)], [starts, starts]) == 0
+    assert checks([*indices.T.contiguous().T], [starts, starts])
+    assert checks([*indices.int()], [starts.int(), starts.int() * 2]) == 2
+    first, theirs = pair.ours.tables[0].weight, pair.theirs[0].weight
+    first.data = theirs.detach().T.contiguous().T
+    assert checks([*indices], [starts, starts]) == 2
+
+
+def test_the_kernels_repeat_no_step_whose_gradient_is_the_table():
+    bags, rows = tiletune.EmbeddingBags([table(2, 4)], "sgd", lr=1), torch.tensor([[1], [0]], device=WHERE)
+    weight = bags.tables[0].weight.detach()
+    bags([rows]).backward(torch.ones_like(weight))
+    expected = weight - weight.flip(0)
+    bags([rows]).backward(weight)
+    assert_close(weight, expected)
+    assert any("shares memory" in each.reason for each in tiletune.decisions())

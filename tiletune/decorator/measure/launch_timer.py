@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from search.measure.measurer import in_turns
 from space.compat.torch_internals import hold_gpu
+from space.compat.triton_internals import short_benchmarker
 from space.device import INTERPRETER, Device
 from tiletune.decorator.check.buffers import Buffers, free_bytes
 from tiletune.decorator.check.output_check import Finding, Launching, OutputCheck, Rule
@@ -36,8 +38,8 @@ class LaunchTimer:
     ) -> None:
         self.buffers, self._check, self._do_bench = buffers, OutputCheck(buffers, rules, expected), do_bench
         self._launches: dict[int, int] = {}  # in one reading, by candidate
-        self._filler = None
-        if device != INTERPRETER and not do_bench:
+        self._filler, self._on_device = None, device != INTERPRETER
+        if self._on_device and not do_bench:
             size = min(4 * 1024 * device.cache_kb, free_bytes(torch.device("cuda", torch.cuda.current_device())) // 4)
             self._filler = torch.empty(size // 4, dtype=torch.int32, device="cuda")
 
@@ -63,7 +65,8 @@ class LaunchTimer:
     def _read(self, number: int, candidate: Launching) -> float:
         """Microseconds per launch."""
         if self._do_bench:
-            given = self._do_bench(partial(self._rewound, candidate), quantiles=(0.5, 0.2, 0.8))
+            with short_benchmarker(1e3 * _READING_S) if self._on_device else contextlib.nullcontext():
+                given = self._do_bench(partial(self._rewound, candidate), quantiles=(0.5, 0.2, 0.8))
             return 1e3 * float(given[0] if isinstance(given, Sequence) else given)
         began = time.perf_counter()
         if self._filler is None:  # under the interpreter, for tests of everything but the time
