@@ -13,8 +13,6 @@ from torch import Tensor
 
 from space.compat.torch_internals import has_storage
 from space.compat.tracing import is_followed
-from space.registry import find_operator
-from space.select.database import current_database
 from space.select.environment import current_mode
 from tiletune.kernels.embedding_collection.layout import NONE, CollectionCall, features_of, is_joined
 from tiletune.kernels.tensors import FLOAT_TYPES, is_plain
@@ -35,12 +33,7 @@ def is_tuned(grad: Tensor) -> bool:
     """
     if torch.is_grad_enabled() or is_followed() or current_mode() in ("strict", "off"):
         return False
-    return is_plain(grad) and has_storage(grad) and grad.dtype in FLOAT_TYPES and (grad.is_cpu or has_schedule())
-
-
-def has_schedule() -> bool:
-    """On a GPU, our kernels replace PyTorch's only once a search has checked and timed them, at any shape."""
-    return bool(current_database(find_operator("embedding_backward")).entries)
+    return is_plain(grad) and has_storage(grad) and grad.dtype in FLOAT_TYPES
 
 
 def tuned_gradients(call: CollectionCall, needed: CollectionCall, grad: Tensor) -> dict[str, Any]:

@@ -7,11 +7,8 @@ from torch.testing import assert_close
 
 import tiletune
 from space.plan import run_on_copies
-from space.schedule import Schedule
-from space.select.store import known_schedules
 from space.task import make_workload, parse_workload
-from tests.support import DEVICE, WHERE, assert_right, bag_args, launcher, saved
-from tiletune.kernels.embedding_backward import gradients as gradients_module
+from tests.support import DEVICE, WHERE, assert_right, bag_args, launcher
 from tiletune.kernels.embedding_backward import kernel
 from tiletune.kernels.embedding_backward.frontend import as_call, fallback
 from tiletune.kernels.embedding_backward.space import OPERATOR
@@ -97,11 +94,7 @@ def test_deterministic_mode_takes_no_atomics():
 
 
 @pytest.mark.parametrize(("mode", "sparse"), [("sum", False), ("sum", True), ("mean", True)])
-def test_it_gives_the_gradients_of_embedding_bag(mode, sparse, tmp_path):
-    assert gradients_module.has_schedule() == bool(known_schedules(OPERATOR.name))
-    config = OPERATOR.default(workload := make_workload(OPERATOR), DEVICE)
-    tiletune.load(saved(tmp_path / "s.json", Schedule(OPERATOR.name, DEVICE, workload.shape, config, 5, "measured")))
-    assert gradients_module.has_schedule()
+def test_it_gives_the_gradients_of_embedding_bag(mode, sparse):
     indices, weight, offsets = bag_args(bags=3, length=4, dim=4, rows=5)
     leaves = [weight.requires_grad_(), *[noise(12).requires_grad_()] * (mode == "sum")]
     options = {"mode": mode, "sparse": sparse, "padding_idx": 1, "per_sample_weights": [*leaves, None][1]}
