@@ -13,7 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from costmodel.runlog import Run, read_runs
+from costmodel.runlog import SHIPPED, Run, read_runs
 from space.device import INTERPRETER, Device
 from space.errors import InputError
 from space.select.store import SHIPPED_MODELS, user_models
@@ -23,6 +23,7 @@ if TYPE_CHECKING:  # these import XGBoost, which a search with no model does wit
     from costmodel.history import GpuLogs
     from costmodel.model import CostModel
 
+CORPUS = SHIPPED / "runs/libraries"
 FEWEST_KERNELS = 5  # a model of fewer would learn those kernels, and not what they have in common
 _NAME = "any-kernel"  # no operator's model has a hyphen before its first dot
 _OF_THE_BINARY = ("registers", "spills", "shared_bytes", "resident", "binary_waves")
@@ -60,6 +61,11 @@ def train(all_logs: Sequence[GpuLogs], folder: Path, seed: int = 0) -> Iterator[
     for model, kernels in fit_models(runs, seed):
         model.save(model_path(folder, model.device))
         yield model, kernels
+
+
+def is_only_for_it(logs: GpuLogs) -> bool:
+    """Whether these are shipped runs of a library's kernel, which gets no model of its own."""
+    return all(path.resolve().is_relative_to(CORPUS.resolve()) for path in logs.paths)
 
 
 def model_path(folder: Path, device: Device) -> Path:

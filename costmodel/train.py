@@ -35,11 +35,11 @@ def train(data: tuple[Path, ...], out: Path | None, seed: int, verbose: bool, as
     terminal, out, folders = Terminal(as_json), out or user_models(), data or default_folders()
     check_writable(out / "card.json")
     summaries, all_logs = [], find_gpu_logs(folders)
-    if all_logs:
+    if own_logs := [logs for logs in all_logs if not shared_model.is_only_for_it(logs)]:
         terminal.say(
-            f"Training {len(all_logs):,} cost model{'s' * (len(all_logs) != 1)}, one for each operator and GPU."
+            f"Training {len(own_logs):,} cost model{'s' * (len(own_logs) != 1)}, one for each operator and GPU."
         )
-    for summary in build_models(all_logs, out, seed):
+    for summary in build_models(own_logs, out, seed):
         summaries.append(summary)
         if verbose:
             print_model(terminal, summary)

@@ -22,8 +22,8 @@ import torch.nn.functional as F
 
 from benchmarks import raw
 from benchmarks.adopt.layers import HEADS, ON_GPU, ROWS, WIDTH, Layer, build, liger, random
-from benchmarks.adopt.prior import FOLDER
 from costmodel.runlog import find_logs, read_runs, write_packed
+from costmodel.shared_model import CORPUS
 
 _N, _D = ROWS // 2, WIDTH // 2
 _GROUPED = {"num_channels": 256, "num_groups": 32, "eps": 1e-6}
@@ -110,10 +110,10 @@ def main() -> None:
             list(pool.map(lambda at: collect(at, options.seconds, Path(folder, str(at))), range(len(GROUPS))))
         runs = read_runs(find_logs(Path(folder).glob("*/runs")))
     for slug in {run.setup.device.slug for run in runs}:
-        shutil.rmtree(FOLDER / slug, ignore_errors=True)
+        shutil.rmtree(CORPUS / slug, ignore_errors=True)
     for run in runs:
-        write_packed(FOLDER / run.setup.device.slug, run)
-    print(f"{len(runs)} runs with {sum(len(run.trials) for run in runs)} trials are in {FOLDER}.")
+        write_packed(CORPUS / run.setup.device.slug, run)
+    print(f"{len(runs)} runs with {sum(len(run.trials) for run in runs)} trials are in {CORPUS}.")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from benchmarks import raw
 from costmodel import shared_model
 from costmodel.model import CostModel
-from costmodel.runlog import SHIPPED, Run, find_logs, pooled, read_runs
+from costmodel.runlog import Run, find_logs, pooled, read_runs
 from search.strategy.by_name import make_sampler
 from space.configs import ListedSpace
 from space.kernel_hash import KernelHash
@@ -19,7 +19,6 @@ from space.task import Task
 from tiletune.decorator.tunable import TunableKernel
 
 WITH_MODEL, WITHOUT, FOLDS = 10, 25, 5
-FOLDER = SHIPPED / "runs/libraries"
 FEWEST_CONFIGS = 40  # or 25 trials would see most of them
 
 
@@ -54,7 +53,7 @@ def left_out(runs: Sequence[Run], seeds: int) -> list[tuple[str, float, float]]:
 def main() -> None:
     parser = raw.parser(__doc__)
     options = parser.parse_args()
-    if not (found := left_out(read_runs(find_logs([FOLDER])), seeds=5)):
+    if not (found := left_out(read_runs(find_logs([shared_model.CORPUS])), seeds=5)):
         parser.error(f"it takes runs of many kernels, some with {FEWEST_CONFIGS} timed configs or more.")
     ours, plain = (statistics.geometric_mean(each[column] for each in found) for column in (1, 2))
     print(f"{len(found)} runs. Time over the best: {ours:.3f} with the model, {plain:.3f} without.")

@@ -33,7 +33,7 @@ def _model_row(model: str, result: dict[str, Any]) -> tuple[str, ...]:
     facts = result["contenders"]
     ours, clock = facts["tiletune"], "device" if facts["tiletune"]["device_us"] else "wall"
     own, *others = (facts[name][f"{clock}_us"] for name in ("tiletune", *_RIVALS))
-    first_call = f"{ours['first_call_s'] / facts['max-autotune']['first_call_s']:.2f}"
+    first_call = f"{ours['first_call_s'] / facts['max-autotune']['first_call_s']:.2f}" if "first_call_s" in ours else ""
     error = "" if "error" not in ours else f"{ours['error'] / facts['eager']['error']:.2f}"
     times = (f"{time_us:,.0f}" for time_us in (own, *others))
     tuning = f"{result['tuning']['seconds']}" if result["tuning"] else "0"

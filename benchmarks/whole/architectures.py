@@ -49,7 +49,7 @@ class Generation(Case):
         mode = "max-autotune" if compiling.get("mode") else "reduce-overhead"
         config = transformers.CompileConfig(backend=compiling.get("backend", "inductor"), mode=mode)
         options = {"compile_config": config} if compiling else {"disable_compile": True}
-        lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
+        lengths = {"max_new_tokens": NEW_TOKENS}
         return partial(
             self.model.generate, **self.inputs, **lengths, **options, do_sample=False, cache_implementation="static"
         )
@@ -107,9 +107,9 @@ def prefill(dtype: torch.dtype) -> Case:
     return Case(_decoder("llama", _1B, dtype), inputs)
 
 
-def generation(dtype: torch.dtype) -> Case:
+def generation(dtype: torch.dtype, **options: int) -> Case:
     tokens = torch.randint(1000, (1, 256))
-    inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "pad_token_id": 0}
+    inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "pad_token_id": 0, **options}
     return Generation(_decoder("llama", _1B, dtype), inputs)
 
 
@@ -142,6 +142,7 @@ def dlrm(dtype: torch.dtype, bags: int = 2048) -> Case:
 CASES: dict[str, Callable[[torch.dtype], Case]] = {
     "llama-1b-decode": partial(decode, "llama", _1B),
     "llama-1b-generate": generation,
+    "llama-1b-generate-min-tokens": partial(generation, min_new_tokens=NEW_TOKENS),
     "llama-8b-decode": partial(decode, "llama", _8B),
     "llama-1b-prefill": prefill,
     "bert": bert,

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import tiletune
-from benchmarks.whole.architectures import NEW_TOKENS, Generation, build
+from benchmarks.whole.architectures import Generation, build
 from benchmarks.whole.remote import Remote
 from search.measure.timing import Timer
 from search.workers.gpu_lock import gpu_lock
@@ -72,7 +72,9 @@ class Contender:
         self._is_timed = True
         self._step()
         self._timer = None if isinstance(self._built, Generation) else Timer(lambda _: self._step(), [None] * 2)
-        return self._step().double().cpu().numpy()
+        result = self._step()
+        self._tokens = 1 if self._timer else result.shape[1] - self._built.inputs["input_ids"].shape[1]
+        return result.double().cpu().numpy()
 
     def eager(self) -> Any:
         """The eager step's result, and the same in f32. A generation gives tokens, which have no error to measure."""
@@ -89,13 +91,13 @@ class Contender:
 
     def wall_us(self) -> float:
         """Of a step, or of one token of a generation."""
-        steps, tokens = (1, NEW_TOKENS) if isinstance(self._built, Generation) else (5, 1)
+        steps = 5 if self._timer else 1
         torch.cuda.synchronize()
         began = time.perf_counter()
         for _ in range(steps):
             self._step()
         torch.cuda.synchronize()
-        return (time.perf_counter() - began) * 1e6 / steps / tokens
+        return (time.perf_counter() - began) * 1e6 / steps / self._tokens
 
     def kernels(self) -> list[tuple[str, int, float]]:
         """Each kernel's launches and microseconds in one step, the costliest first."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterable, Sequence
-from operator import attrgetter
+from operator import attrgetter, index
 from types import NoneType
 from typing import Any
 
@@ -54,7 +54,7 @@ class EmbeddingBags(nn.Module):
         self._owners = list(dict.fromkeys(firsts))  # for each distinct table, the first module that has it
         self._numbers = tuple(map(self._owners.index, firsts))  # for each module, its table
         self._modes, self._sparse = tuple(each.mode for each in own), [each.sparse for each in own]
-        self._paddings = tuple(NONE if each.padding_idx is None else each.padding_idx for each in own)
+        self._paddings = tuple(NONE if each.padding_idx is None else index(each.padding_idx) for each in own)
         self._closed = [each.include_last_offset for each in own]
         self.optimizer = None
         if optimizer is not None:
@@ -134,10 +134,11 @@ class EmbeddingBags(nn.Module):
     def _call(self, values: Any, offsets: Any, scales: Any, weights: list[Tensor]) -> CollectionCall:
         """With "sum" in place of "max"."""
         closed, count = self._closed[0], len(self._numbers)
-        if isinstance(values, Tensor):
+        if is_joined := isinstance(values, Tensor):
             if not (isinstance(offsets, Tensor) or (offsets is None and count == 1)):
                 raise InputError(f"one tensor of values needs one tensor of {count} x bags + 1 offsets.")
             weighted = self._modes if scales is not None else ()
+            values, offsets, scales = [values], listed(offsets), listed(scales)
         else:
             values, offsets, scales = listed(values), _given(offsets), _given(scales)
             if len(values) != count or len(offsets) not in (0, count) or len(scales) not in (0, count):
@@ -152,10 +153,8 @@ class EmbeddingBags(nn.Module):
         if any(mode != "sum" for mode in weighted):
             raise InputError("per_sample_weights need mode='sum', as in PyTorch.")
         modes = tuple(mode.replace("max", "sum") for mode in self._modes) if "max" in self._modes else self._modes
-        return as_call(
-            values, weights, offsets, per_sample_weights=scales, tables=self._numbers, modes=modes,
-            paddings=self._paddings, include_last_offset=closed,
-        )  # fmt: skip
+        closed = bool(offsets) and bool(closed or is_joined)
+        return CollectionCall(weights, values, offsets, scales, self._numbers, modes, self._paddings, closed)
 
     def _pooled(self, call: CollectionCall, numbers: Sequence[int], steps: bool) -> Tensor:
         return pooled_for_step(call, self._own_optimizer(), numbers) if steps else pooled(call)
@@ -184,7 +183,9 @@ class EmbeddingBags(nn.Module):
         # Row `count` stands for padding. Further spare rows let batches of like sizes share a plan.
         singles = nn.functional.pad(indices, (0, next_power_of_two(count + 1) - count))[:, None]
         rows = self._pooled(as_call([singles], [feature.weight]), numbers, True)
-        return table_in_torch(feature._replace(weight=rows, indices=places.view_as(feature.indices), padding_idx=count))
+        wide = rows.float() if rows.dtype is torch.bfloat16 else rows  # on a GPU, PyTorch has no gradient for bf16
+        feature = feature._replace(weight=wide, indices=places.view_as(feature.indices), padding_idx=count)
+        return table_in_torch(feature).to(rows.dtype)
 
 
 def _checked(modules: Any, steps: bool) -> list[nn.EmbeddingBag]:
