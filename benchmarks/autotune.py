@@ -230,7 +230,7 @@ def compare(name, results):
 
 def main():
     parser = raw.parser(__doc__)
-    parser.add_argument("--steps", default=",".join(LIMITS_S), help="default: %(default)s")
+    parser.add_argument("--steps", default=",".join(LIMITS_S), help="the others keep their results (default: all)")
     parser.add_argument("--seconds", type=float, default=300, help="for all steps together (default: %(default)s)")
     parser.add_argument("--serve", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -251,7 +251,9 @@ def main():
             results[step] = run(step, process, min(LIMITS_S[step], left))
             process.wait()
             compare(step.partition("-")[0], results)
-            raw.write(options.out, "autotune", "python -m benchmarks.autotune", machine[0].strip(), results)
+            gpu = machine[0].strip()
+            earlier = raw.earlier(options.out, "autotune", gpu)
+            raw.write(options.out, "autotune", "python -m benchmarks.autotune", gpu, earlier | results)
     failed = len(results) < len(processes) or any("failed" in each for step in results.values() for each in step)
     sys.exit(int(failed))
 

@@ -16,7 +16,9 @@ from typing import TYPE_CHECKING
 from costmodel.runlog import SHIPPED, Run, read_runs
 from space.device import INTERPRETER, Device
 from space.errors import InputError
+from space.knobs import Config
 from space.select.store import SHIPPED_MODELS, user_models
+from space.task import Task
 
 if TYPE_CHECKING:  # these import XGBoost, which a search with no model does without
     from costmodel.dataset import Group
@@ -26,15 +28,27 @@ if TYPE_CHECKING:  # these import XGBoost, which a search with no model does wit
 CORPUS = SHIPPED / "runs/libraries"
 FEWEST_KERNELS = 5  # a model of fewer would learn those kernels, and not what they have in common
 _NAME = "any-kernel"  # no operator's model has a hyphen before its first dot
-_OF_THE_BINARY = ("registers", "spills", "shared_bytes", "resident", "binary_waves")
+_OF_THE_LAUNCH = (
+    "warps",
+    "stages",
+    "loop_stages",
+    "register_cap",
+    "dots",
+    "tile_per_thread",
+    "bytes_per_thread",
+    "waves",
+)
+_OF_THE_REFERENCE = "registers", "spills", "binary_waves"
 _COMPARED = ("programs", "warps", "stages", "tile", "tile_per_thread")
 _FEWEST_TRIALS, _REFERENCES = 4, 3
 _log = logging.getLogger("tiletune")
 
 
 def row(launch: Mapping[str, float], reference: Mapping[str, float]) -> dict[str, float]:
-    found = {name: value for name, value in launch.items() if name not in _OF_THE_BINARY}
-    found |= {f"reference.{name}": value for name, value in reference.items()}
+    """Absolute sizes are left out, since by those the trees would recognise kernels."""
+    found = {name: launch.get(name, math.nan) for name in _OF_THE_LAUNCH}
+    found["all_warps"] = launch.get("programs", math.nan) * found["warps"]
+    found |= {f"reference.{name}": reference.get(name, math.nan) for name in _OF_THE_REFERENCE}
     found |= {f"ratio.{name}": launch.get(name, math.nan) / (reference.get(name) or math.nan) for name in _COMPARED}
     registers = reference.get("registers", math.nan) * found["ratio.tile_per_thread"]
     return found | {
@@ -42,6 +56,21 @@ def row(launch: Mapping[str, float], reference: Mapping[str, float]) -> dict[str
         "likely.over_cap": registers / (launch.get("register_cap") or 255),
         "likely.shared_bytes": reference.get("shared_bytes", math.nan) * found["ratio.tile"] * found["ratio.stages"],
     }
+
+
+def favourites(task: Task, configs: Sequence[Config], device: Device, models: Sequence[CostModel]) -> list[Config]:
+    """The most promising config for each number of warps.
+
+    What warps do to a kernel's reductions shows in no feature, so the model's own first choices can all be alike.
+    """
+    from space.features import featurize
+
+    table = featurize(task.op, task.workload, device, configs)
+    merits = sum(speed * (1 - failure) for speed, failure in (model.predict(table) for model in models))
+    best: dict[object, Config] = {}
+    for _, config in sorted(zip(merits, configs, strict=True), key=lambda pair: -pair[0]):
+        best.setdefault(config.get("num_warps"), config)
+    return list(best.values())
 
 
 def fit_models(runs: Iterable[Run], seed: int = 0) -> Iterator[tuple[CostModel, int]]:

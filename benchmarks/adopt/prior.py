@@ -17,20 +17,25 @@ from space.kernel_hash import KernelHash
 from space.knobs import config_key
 from space.task import Task
 from tiletune.decorator.tunable import TunableKernel
+from tiletune.generated.tunable import authors_config
 
 WITH_MODEL, WITHOUT, FOLDS = 10, 25, 5
 FEWEST_CONFIGS = 40  # or 25 trials would see most of them
 
 
 def reached(run: Run, models: Sequence[CostModel], budget: int, seed: int) -> float:
-    """The best time that a search finds, over the best that was recorded. It starts from the model's reference."""
+    """The best time that a search finds, over the best that was recorded. It starts from the author's config."""
     trials = {key: trial for key, trial in pooled([run]).items() if trial.features}
-    first = next(trial for trial in trials.values() if trial.time_us)
+    timed, own = [trial for trial in trials.values() if trial.time_us], run.verdict and authors_config(run.verdict)
+    first = next((trial for trial in timed if trial.config == own), timed[0])
     rows = {key: shared_model.row(trial.features or {}, first.features or {}) for key, trial in trials.items()}
     space = ListedSpace(trial.config for trial in trials.values())
     op = TunableKernel(run.workload.op, space, KernelHash(""), describe=lambda config: rows[config_key(config)])
-    sampler, times = make_sampler("guided", Task(op, run.workload), space, run.setup.device, seed, models), []
-    sampler.enqueue(first.config)
+    task, device = Task(op, run.workload), run.setup.device
+    sampler, times = make_sampler("guided", task, space, device, seed, models), []
+    starts = shared_model.favourites(task, list(space), device, models) if models else []
+    for config in {config_key(each): each for each in (first.config, *starts)}.values():
+        sampler.enqueue(config)
     for _ in range(min(budget, len(trials))):
         sampler.tell(trial := trials[config_key(sampler.ask())])
         times.append(trial.time_us or math.inf)

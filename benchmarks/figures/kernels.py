@@ -79,7 +79,8 @@ def operators() -> str:
     rows = []
     for op in sorted({each.op for results in _results().values() for each in results}):
         for gpu, results in _results().items():
-            own = [each for each in results if each.op == op]
+            if not (own := [each for each in results if each.op == op]):
+                continue
             ratios = [_speedup(each, _best(each)) for each in own]
             lost = [f"`{each.workload}`" for each in own if _loses(each)]
             spread = (f"{ratio:.2f}" for ratio in (geometric_mean(ratios), min(ratios), max(ratios)))

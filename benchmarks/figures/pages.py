@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import raw
-from benchmarks.figures import kernels, models, quantized, replays, tuners
+from benchmarks.figures import kernels, libraries, models, quantized, replays, training, tuners
 
 PAGES = [raw.ROOT / name for name in ("README.md", "docs/benchmarks.md", "docs/results.md")]
 _BLOCK = re.compile(r"(<!-- figures: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -34,6 +34,10 @@ def generated(folder: Path = raw.FOLDER) -> dict[Path, str]:
         "gguf": partial(quantized.gguf, folder),
         "ragged": partial(models.ragged, folder),
         "whole-headline": partial(models.whole_headline, folder),
+        "training": partial(training.steps, folder),
+        "trained-weights": partial(training.weights, folder),
+        "adopt": partial(libraries.layers, folder),
+        "shared-model": partial(libraries.shared_model, folder),
         "judge": partial(models.judge, folder),
         "held-out": replays.held_out,
         "predicted": partial(kernels.predicted, folder),

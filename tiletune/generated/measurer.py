@@ -43,10 +43,7 @@ class CapturedTask(Task):
 
 
 def make_task(saved: Sequence[SavedCall], calls: int, store: KernelStore) -> CapturedTask:
-    """From the captured calls of one launch. It starts from the author's config and the nearest sizes' winners.
-
-    With no model to guide it, it goes on with the configs that differ from the author's by one step.
-    """
+    """From the captured calls of one launch. It starts from the author's config and the nearest sizes' winners."""
     first, models = saved[0], shared_model.load_models(saved[0].device)
     reference = _features(first, first.own, first.binary)
     op = GeneratedKernel(
@@ -59,7 +56,8 @@ def make_task(saved: Sequence[SavedCall], calls: int, store: KernelStore) -> Cap
     )
     database = Database(op, store.files())
     nearest = [entry.schedule for entry in database.nearest(first.shape, first.device)[:2]]
-    starts = first.own, *(each.config or {} for each in nearest), *(() if models else op.configs.neighbours(first.own))
+    others = shared_model.favourites(Task(op, first.workload), [*op.configs], first.device, models) if models else ()
+    starts = first.own, *(each.config or {} for each in nearest), *others
     trials = {config_key(config): config for config in starts if config in op.configs}
     stored = [
         each.config for each in nearest if each.shape == first.shape and each.config and each.config in op.configs

@@ -6,13 +6,14 @@ from pathlib import Path
 
 import torch
 import torch.utils._triton
+import triton
 
 import tiletune
 from space.compat.triton_internals import targeting
 from space.device import find_device
 from tests.tiletune.adoption import library
 from tests.tiletune.decorator.compiling import configs_in_graph
-from tiletune.generated import worker_tasks
+from tiletune.generated import pipelining, worker_tasks
 from tiletune.generated.capture import Capture
 from tiletune.generated.launch import Launch
 
@@ -33,6 +34,14 @@ def captured(folder):
     return {"own": saved.binary, "capped": resources, "same": codes[0] == codes[1] and len(codes[0]) > 100}
 
 
+def pipelined():
+    """Whether each binary copies ahead: the author's, one with stages, and the author's once more."""
+    kernel, x = triton.heuristics({"WIDTH": lambda _: 1024})(library.row_sums), torch.ones(8, 1024)
+    with targeting(find_device("H100")):
+        kernels = [pipelining.pipelined(kernel, {"loop_stages": stages}) for stages in (0, 3, 0)]
+        return ["cp.async" in each.warmup(x[0], x, 8, grid=(1,)).asm["ptx"] for each in kernels]
+
+
 def traced():
     def model(x):
         library.counted[1,](x, len(x))
@@ -50,4 +59,4 @@ def traced():
 
 
 if __name__ == "__main__":
-    print(json.dumps({"captured": captured(Path(sys.argv[1])), "traced": traced()}))
+    print(json.dumps({"captured": captured(Path(sys.argv[1])), "pipelined": pipelined(), "traced": traced()}))

@@ -64,6 +64,14 @@ _CONFIGS = [triton.Config({"BLOCK": size}) for size in (16, 32)]
 counted = Counting(_counted, _counted.arg_names, _CONFIGS, ["n"], None, None)
 
 
+@triton.jit
+def row_sums(out, x, rows, WIDTH: tl.constexpr):
+    at, total = tl.arange(0, WIDTH), tl.zeros([WIDTH], tl.float32)
+    for row in range(rows):
+        total += tl.load(x + row * WIDTH + at)
+    tl.store(out + at, total)
+
+
 def double(x, seed=0, **options):
     out = torch.empty_like(x)
     plain[grid](out, x, len(x), seed, **{"BLOCK": 32, **options})

@@ -11,4 +11,5 @@ def test_a_captured_kernel_compiles_as_in_its_program_and_dynamo_takes_adopted_o
     own, capped = seen["captured"]["own"], seen["captured"]["capped"]
     assert seen["captured"]["same"] and 8 < own["registers"] < 64 and own["spills"] == own["shared_bytes"] == 0
     assert capped["registers"] == 32 and capped["spills"] > 0
+    assert seen["pipelined"] == [False, True, False]
     assert seen["traced"] == [[16], True]

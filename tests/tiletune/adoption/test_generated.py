@@ -20,7 +20,7 @@ from space.formats.schedule_file import read_schedules, write_schedules
 from space.schedule import Schedule
 from space.select import database
 from tests.support import DEVICE, ON_GPU, ROOT, WHERE, saved
-from tests.tiletune.adoption.library import grid
+from tests.tiletune.adoption.library import grid, row_sums
 from tests.tiletune.adoption.test_adopt import run
 from tests.tiletune.decorator import samples
 from tests.tiletune.decorator.samples import runs, vector
@@ -68,6 +68,13 @@ def marking(out, marks, x, n, BLOCK: tl.constexpr):
 @triton.jit
 def described(out, x, n, KIND: tl.constexpr, BLOCK: tl.constexpr):
     out.store([tl.program_id(0) * BLOCK], (x[0].load([tl.program_id(0) * BLOCK]) * x[1]).to(KIND))
+
+
+@triton.jit
+def recurrence(out, x, rows, WIDTH: tl.constexpr):
+    at = tl.arange(0, WIDTH)
+    for row in range(1, rows):
+        tl.store(out + row * WIDTH + at, tl.load(out + (row - 1) * WIDTH + at) + tl.load(x + at))
 
 
 def launch_of(jit, *args, grid=grid, hook=None, **kwargs):
@@ -131,6 +138,36 @@ def test_hooks_descriptors_tuples_and_types_reach_the_worker(tmp_path):
     (call := loaded(launch, tmp_path)).check({**launch.own, "BLOCK": 64}, 1)
     assert torch.equal(call.buffers.tensor(call.buffers.roles.outputs["out"]), 3 * vector(128))
     assert out.block_shape == [4]
+
+
+def test_only_a_loop_that_loads_nothing_it_stores_is_pipelined():
+    launches = (launch_of(jit, vector(), vector(), 4, WIDTH=16, grid=(1,)) for jit in (row_sums, recurrence))
+    stages = [{config.get("loop_stages") for config in launch.tunable.configs} for launch in launches]
+    assert stages == [{0, 3, 4, 6}, {None}]
+
+
+def test_a_decision_shows_a_rewrite_as_a_diff(costs):
+    costs[0] = lambda config: 100 - config["loop_stages"]
+    tiletune.autotune([triton.Config({"WIDTH": 16})], [], generate=True, trials=12)(row_sums)[1,](
+        out := vector(16), vector(), 4
+    )
+    assert torch.equal(out, vector().view(4, 16).sum(0))
+    assert tiletune.decisions()[-1].reason.endswith(
+        "\n- for row in range(rows):\n+ for row in tl.range(rows, num_stages=6):"
+    )
+
+
+@triton.jit
+def packed(out, x, starts, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    if starts is not None:
+        at += tl.load(starts)
+    tl.store(out + at, tl.load(x + at))
+
+
+def test_a_load_from_an_argument_that_is_none_does_not_fix_the_tiles():
+    given = None, torch.zeros(1, dtype=torch.int32, device=WHERE)
+    assert [bool(launch_of(packed, vector(), vector(), each, 64, BLOCK=16).tiles) for each in given] == [True, False]
 
 
 def test_what_cannot_be_checked_is_not_tried(tmp_path):

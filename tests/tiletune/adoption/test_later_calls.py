@@ -72,10 +72,10 @@ def test_a_winner_serves_no_call_with_other_addresses_another_grid_or_other_heur
 
     costs[0], seen = lambda config: config["BLOCK"], []
     jit = triton.heuristics({"HOW": lambda args: "centres" if args["number"] > 0 else "clips"})(by_tile)
-    kernel = tiletune.autotune([triton.Config({"BLOCK": 64})], [], generate=True, trials=3)(jit)
-    assert block(vector(128), vector(128)) == 32
+    kernel = tiletune.autotune([triton.Config({"BLOCK": 64})], [], generate=True, trials=16)(jit)
+    assert block(vector(128), vector(128)) == 16
     monkeypatch.setenv("TILETUNE_MODE", "lookup")
-    assert block(vector(128), vector(128), number=2.0) == 32
+    assert block(vector(128), vector(128), number=2.0) == 16
     assert block(vector(128), vector(128), number=-1.0) == 64
     assert block(vector(128), vector(128), covered=128) == 64
     assert block(x := vector(128), x) == 64
