@@ -11,7 +11,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from costmodel.runlog import SHIPPED, Run, read_runs
 from space.device import INTERPRETER, Device
@@ -66,7 +66,7 @@ def favourites(task: Task, configs: Sequence[Config], device: Device, models: Se
     from space.features import featurize
 
     table = featurize(task.op, task.workload, device, configs)
-    merits = sum(speed * (1 - failure) for speed, failure in (model.predict(table) for model in models))
+    merits: Any = sum(speed * (1 - failure) for speed, failure in (model.predict(table) for model in models))
     best: dict[object, Config] = {}
     for _, config in sorted(zip(merits, configs, strict=True), key=lambda pair: -pair[0]):
         best.setdefault(config.get("num_warps"), config)
