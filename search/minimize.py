@@ -17,13 +17,15 @@ from search.measure.builder import Candidate
 from search.measure.measurer import Measurer
 from search.measure.runner import Runner
 from search.session import Options, Session
+from search.strategy.by_name import LATER_KEY, MOST_LATER_TRIALS
 from space.configs import ListedSpace, Space, infer_knob, value_lists
 from space.device import Device, device_named
 from space.errors import InputError, summary
 from space.knobs import Config, ConfigKey, Value, config_key
 from space.task import Task, Unnamed
-from space.workload import Workload
+from space.workload import Workload, untyped_distance
 
+_LARGE_TABLE = 1000  # trials at one shape. The cost model's trees learn from them all
 _log = logging.getLogger("tiletune")
 
 
@@ -66,6 +68,8 @@ def minimize(
     if history and not any(knob in trial.config for run in history for trial in run.trials for knob in knobs):
         _log.warning("the history has none of these configs' knobs, so it cannot help")
     options = Options(int(trials), seed=int(seed), stop_early=stop_early, history=history, logged=False)
+    if trials <= MOST_LATER_TRIALS and not stop_early and _is_of_other_shapes(history, workload, knobs):
+        options = replace(options, strategy=LATER_KEY)
     session = Session([Task(Unnamed(), workload, first=(), keep=lambda _: None)], options, lambda: [function])
     for outcome in session.run():
         config = outcome.schedule.config or {}
@@ -126,6 +130,17 @@ class _Function(Measurer):
             raise InputError(f"a knob's name must be text, not {name!r}.")
         self._given.setdefault((name, plain := _plain(value)), value)
         return plain
+
+
+def _is_of_other_shapes(history: Sequence[Run], workload: Workload, knobs: Sequence[str]) -> bool:
+    """Whether it is like a kernel's earlier keys: small tables of these knobs, all from one GPU."""
+    timed = (trial for run in history for trial in run.trials if trial.time_us)
+    return any(trial.config.keys() & knobs for trial in timed) and all(
+        untyped_distance(run.workload.shape, workload.shape) > 0
+        and len(run.trials) <= _LARGE_TABLE
+        and run.setup.device.same_model(history[0].setup.device)
+        for run in history
+    )
 
 
 def _respelt(run: Run, names: Sequence[str]) -> Run:

@@ -49,7 +49,6 @@ class Options:
     baselines: bool = False  # also time what each workload would have run without this search
     differences: bool = False  # also compare each winner's result with PyTorch's
     history: Sequence[Run] | None = None  # the only runs to learn from, in place of the stored models
-    cautious: bool = False  # a handful of trials, from a history that may not hold here
     logged: bool = True
     in_call: bool = False  # a program's call waits for the result, so neither the budget nor the log may fail it
 
@@ -134,7 +133,8 @@ class Session:
             models = task.models
         elif options.learns:
             models = self._models(task.op) if live else self._recordings.models(task.op, task.workload)
-        sampler = make_sampler(options.strategy, task, runner.space, device, options.seed, models, options.cautious)
+        history, trials = options.history or (), options.trials or 0
+        sampler = make_sampler(options.strategy, task, runner.space, device, options.seed, models, history, trials)
         first = self._first_trials(runner, bool(models)) if task.first is None else task.first
         tuning = Tuning(sampler, runner, first, self._on_trial)
         if options.logged:

@@ -140,6 +140,19 @@ def distance(fields: Iterable[Field], a: Shape, b: Shape) -> float:
     return total
 
 
+def untyped_distance(stored: Shape, shape: Shape) -> float:
+    """In doublings, where no fields are declared. A difference in anything but a size counts as two."""
+    total = 0.0
+    for name, value in shape.items():
+        if (other := stored.get(name, value)) != value:
+            total += abs(math.log2(int(other) / int(value))) if is_size(other) and is_size(value) else 2.0
+    return total
+
+
+def is_size(value: Value) -> bool:
+    return type(value) is int and value > 0
+
+
 def coordinates(fields: Iterable[Field], shape: Shape) -> list[float]:
     """A point whose differences from another shape's add up to their `distance`, to compare with many at once."""
     point = []

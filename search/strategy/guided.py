@@ -34,10 +34,9 @@ class GuidedSampler(TpeSampler):
     History's prediction is the prior, and a Gaussian process learns its error on this workload.
     """
 
-    def __init__(self, space: Space, seed: int, prior: Prior, cautious: bool = False) -> None:
-        """A `cautious` one has a handful of trials, and a history of a few sizes that may not hold at this one."""
+    def __init__(self, space: Space, seed: int, prior: Prior) -> None:
         super().__init__(space, seed)
-        self._prior, self._cautious = prior, cautious and bool(prior.models)
+        self._prior = prior
         self._slope, self._doubt = _TRUSTING
         self._started: list[int] = []  # candidates' numbers
         self._speeds: dict[int, float] = {}  # 1 / time, or 0 for a failure
@@ -60,9 +59,6 @@ class GuidedSampler(TpeSampler):
         weights = zip(self._prior.models, self._weights(), strict=True)
         return {model.device.name or "unnamed": round(float(weight), 3) for model, weight in weights}
 
-    def most_in_flight(self, trials: float) -> float:
-        return 2 if self._cautious else super().most_in_flight(trials)
-
     def propose(self) -> Config:
         turn, pool = len(self._started), self._pool
         if turn % _TPE_EVERY == _TPE_EVERY - 1 and len(pool) < self.space.bound:
@@ -72,7 +68,7 @@ class GuidedSampler(TpeSampler):
             pool.add([self.draw(), *itertools.islice(self._order, _DRAWS)])
         if not self._prior.models and (turn < _BLIND_TRIALS or sum(map(bool, self._speeds.values())) < 2):
             return pool.configs[min(set(range(turn + 1)) - set(self._started))]  # they arrived in random order
-        self._slope, self._doubt = _CAUTIOUS if self._cautious or self._trusts_blindly() else _TRUSTING
+        self._slope, self._doubt = _CAUTIOUS if self._trusts_blindly() else _TRUSTING
         if self._prior.models and turn in _REVIEWS:
             self._review()
         mean, deviation = self._posterior()

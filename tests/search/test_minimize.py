@@ -83,7 +83,7 @@ def test_a_new_shape_is_learned_from_ratios_to_it(tmp_path):
 
 
 def test_at_a_new_shape_it_explores_once_historys_favourites_are_all_alike(tmp_path):
-    trials = tuple(Trial(config, time_us=1 + 2 * (config["tile"] != 256)) for config in product()[::3])
+    trials = tuple(Trial(config, time_us=1 + 2 * (config["tile"] != 256)) for config in product())
     write_packed(tmp_path, Run(Workload("", {"n": 4096}), Setup(find_device("A100")), trials=trials))
     measure = counting(lambda config: 1 + abs(config["tile"].bit_length() - 5) / 10)
     result = tiletune.minimize(measure, KNOBS, trials=6, learn_from=tmp_path, shape={"n": 64})

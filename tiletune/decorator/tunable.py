@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,7 +14,7 @@ from space.schedule import Schedule
 from space.select.kernel_names import answers_to, short_name
 from space.select.store import kernel_schedules
 from space.task import Tunable
-from space.workload import Shape, Workload
+from space.workload import Shape, Workload, is_size, untyped_distance
 
 Bucketing = bool | Mapping[str, bool | Callable[[Any], Any]]
 TRITONS_DEFAULTS = {"num_warps": 4, "num_ctas": 1, "num_stages": 3}
@@ -47,7 +46,7 @@ class TunableKernel(Tunable):
     bucket: Bucketing = True
     may_search: bool = False
     accepts_checks: Callable[[str], bool] = lambda _: False  # other ones than its own, where it cannot search
-    describe: Callable[[Config], Mapping[str, float]] | None = None  # for the model that all kernels share
+    describe: Callable[[Config], Mapping[str, float]] | None = None  # its launch, for the models that learn from it
 
     featureless, has_fallback, rule = True, False, "the order of the list"
 
@@ -76,12 +75,7 @@ class TunableKernel(Tunable):
         return show(self.visible(shape))
 
     def distance(self, stored: Shape, shape: Shape) -> float:
-        """A difference in anything but a size counts as two."""
-        total = 0.0
-        for name, value in shape.items():
-            if (other := stored.get(name, value)) != value:
-                total += abs(math.log2(int(other) / int(value))) if _is_size(other) and _is_size(value) else 2.0
-        return total
+        return untyped_distance(stored, shape)
 
     def serves(self, stored: Shape, shape: Shape) -> bool:
         """Sizes round up to a power of two. A constexpr does not, since each value of it is another binary anyway."""
@@ -134,9 +128,5 @@ class TunableKernel(Tunable):
         return KernelHash.parse(schedule.kernel_hash) if schedule.kernel_hash else self.hash
 
 
-def _is_size(value: Value) -> bool:
-    return type(value) is int and value > 0
-
-
 def _rounded(value: Value) -> Value:
-    return next_power_of_two(int(value)) if _is_size(value) else value
+    return next_power_of_two(int(value)) if is_size(value) else value

@@ -148,7 +148,7 @@ def test_a_later_key_walks_away_from_the_first_ones_winner():
     assert Doubler(knobs, cost=cost(512, 5))(64).config["BLOCK"] == 512
     assert Doubler(knobs, cost=cost(64, 5))(32).config["BLOCK"] <= 128
     tried = [trial.config["BLOCK"] for trial in runs()[-1].trials]
-    assert len(tried) == 15 and tried[0] == 512 and min(tried) <= 64
+    assert len(tried) == 15 and tried[0] == 512 and min(tried) <= 64 and runs()[-1].strategy == "later-key"
 
 
 @pytest.mark.skipif(ON_GPU, reason="its times are made up, and it would compile for a minute")

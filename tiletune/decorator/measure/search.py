@@ -6,9 +6,9 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, cast
+from typing import cast
 
 import triton
 
@@ -16,6 +16,7 @@ from costmodel import shared_model
 from costmodel.runlog import Run, Trial, find_logs, read_runs, user_runs
 from search.measure.runner import DeviceWorker, Runner
 from search.session import Options, Session
+from search.strategy.by_name import LATER_KEY, MOST_LATER_TRIALS
 from space.compat.triton_internals import resources_of
 from space.device import INTERPRETER, Device
 from space.knobs import Config, config_key, show
@@ -71,10 +72,12 @@ class Caller:
 def search(call: KernelCall) -> tuple[Schedule, list[str]]:
     """The winner, and sentences about the search for its decision."""
     began, options, caller = time.monotonic(), _options(call), Caller()
-    task = caller.task(call, winners=0 if options.strategy == "exhaustive" else 1 if options.cautious else _WINNERS)
-    if options.strategy == "guided" and not options.history:
+    task = caller.task(call, winners={"exhaustive": 0, LATER_KEY: 1}.get(options.strategy, _WINNERS))
+    if options.strategy == LATER_KEY:
+        task = replace(task, op=replace(call.tunable, describe=_features(call)))
+    elif options.strategy == "guided" and not options.history:
         task = _with_shared_model(task, call)
-        caller.calls[task] = call
+    caller.calls[task] = call
     with shared_workers.with_workers():
         session = Session([task], options, lambda: [caller])
         if not session.run():
@@ -89,22 +92,35 @@ def search(call: KernelCall) -> tuple[Schedule, list[str]]:
     return schedule, [f"{account}, timed {tuning.runner.measurer}.", *notes, *_failures(trials, task)]
 
 
+def long_search(count: int, history: Sequence[Run], device: Device, trials: int | None = None) -> Options:
+    """How to search a list of `count` configs that is too long to try whole."""
+    here = [run for run in history if run.verdict and run.setup.device.same_model(device)]
+    is_later = sum(len(run.trials) for run in here) >= SHORT
+    trials = trials or (_LATER_TRIALS if is_later else min(max(SHORT, count // 2), _FIRST_TRIALS))
+    if is_later and trials <= MOST_LATER_TRIALS:
+        return Options(trials, strategy=LATER_KEY, history=here)
+    return Options(trials, history=history)
+
+
 def _options(call: KernelCall) -> Options:
-    """All of a short list is tried, and of a long one what the cost model picks."""
     settings, count = call.kernel.settings, len(call.allowed)
-    common: dict[str, Any] = {"seconds": settings.seconds, "resume": True, "logged": settings.persist, "in_call": True}
-    if (settings.trials or SHORT) >= count:
-        return Options(strategy="exhaustive", **common)
-    history = _history(call) if settings.persist else []
-    known = sum(len(run.trials) for run in history if run.verdict and run.setup.device.same_model(call.device))
-    trials = settings.trials or (_LATER_TRIALS if known >= SHORT else min(max(SHORT, count // 2), _FIRST_TRIALS))
-    return Options(trials, history=history, cautious=bool(history) and trials <= _LATER_TRIALS, **common)
+    options = Options(strategy="exhaustive")
+    if (settings.trials or SHORT) < count:
+        options = long_search(count, _history(call) if settings.persist else [], call.device, settings.trials)
+    return replace(options, seconds=settings.seconds, resume=True, logged=settings.persist, in_call=True)
 
 
 def _with_shared_model(task: Task, call: KernelCall) -> Task:
     """For a kernel that has no runs of its own. The first of its configs is the model's reference."""
     if not (models := shared_model.load_models(call.device)):
         return task
+    features = _features(call)
+    reference = features(call.allowed.configs[0], call.kernel.is_compiled)
+    op = replace(call.tunable, describe=lambda config: shared_model.row(features(config), reference))
+    return replace(task, op=op, models=models)
+
+
+def _features(call: KernelCall) -> Callable[..., dict[str, float]]:
     work = work_of(call.kernel.access, call.arguments)
 
     def features(config: Config, compiled: bool = False) -> dict[str, float]:
@@ -115,9 +131,7 @@ def _with_shared_model(task: Task, call: KernelCall) -> Task:
             grid, binary = None, None
         return launch_features(work, config, grid, call.device, binary)
 
-    reference = features(call.allowed.configs[0], call.kernel.is_compiled)
-    op = replace(call.tunable, describe=lambda config: shared_model.row(features(config), reference))
-    return replace(task, op=op, models=models)
+    return features
 
 
 def _history(call: KernelCall) -> list[Run]:
