@@ -18,6 +18,7 @@ import click
 
 from search.measure.gpu import Gpu, gpu_present
 from search.tune import parse_budget
+from search.workers.scratch import scratch_folder
 from space.errors import InputError, TiletuneError
 from space.formats.files import check_writable
 from space.formats.schedule_file import read_existing, update_schedules
@@ -27,7 +28,6 @@ from space.terminal import Terminal, json_option
 from tiletune.decorator.tunable import is_generated
 from tiletune.generated.inputs import prepare, read_launches
 from tiletune.generated.measurer import WithCapturedCalls
-from tiletune.generated.scratch import scratch_folder
 from tiletune.optimize import stored, wording
 from tiletune.optimize.coverage import find_coverage
 from tiletune.optimize.groups import make_groups

@@ -9,13 +9,13 @@ import torch
 
 from search.measure.gpu import Gpu
 from search.session import Options, Session
+from search.workers.scratch import scratch_folder
 from space.device import INTERPRETER
 from space.errors import summary
 from tiletune.decorator.measure import shared_workers
 from tiletune.generated.capture import Capture
 from tiletune.generated.launch import Launch
 from tiletune.generated.measurer import GeneratedMeasurer, WithCapturedCalls, make_task
-from tiletune.generated.scratch import scratch_folder
 
 _TRIALS = 40
 

@@ -15,6 +15,7 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import tiletune
+from search.workers.scratch import scratch_folder
 from space.errors import InputError
 from space.formats.schedule_file import read_schedules, write_schedules
 from space.schedule import Schedule
@@ -35,7 +36,6 @@ from tiletune.generated.launch import Launch
 from tiletune.generated.loaded_call import LoadedCall, OutOfBounds, WrongResult
 from tiletune.generated.measurer import make_task
 from tiletune.generated.saved_call import SavedCall
-from tiletune.generated.scratch import scratch_folder
 from tiletune.optimize import stored
 from tiletune.optimize.report_section import sections
 
