@@ -28,7 +28,7 @@ Step = Callable[[Any], Any]
 Bags = tuple[list[Tensor], list[Tensor], Tensor]  # indices, offsets and the result's gradient
 
 SHAPE = {} if dlrm.GPU else {"bags": 2, "lookups": 3, "dim": 4, "rows": 7}  # by default, 16384 bags of 32
-ROUNDS, PASSES, PROFILED_STEPS, CHECKED_STEPS = (5, 5, 5, 100) if dlrm.GPU else (1, 1, 1, 2)
+ROUNDS, PROFILED_STEPS, CHECKED_STEPS = (9, 5, 100) if dlrm.GPU else (1, 1, 2)
 BACKWARD, FORWARD = find_operator("embedding_backward"), find_operator("embedding_collection")
 
 
@@ -71,7 +71,7 @@ def compared(theirs: float, ours: float) -> dict[str, float]:
 
 def by_wall_clock(steps: Sequence[Step], batches: Sequence[Any]) -> dict[str, float]:
     """`steps` are PyTorch's and ours."""
-    return compared(*dlrm.wall_us(steps, [*batches] * PASSES, ROUNDS))
+    return compared(*dlrm.wall_us(steps, batches, ROUNDS))
 
 
 def race_one_table(optimizer: str, skew: str) -> dict[str, Any]:
@@ -100,7 +100,7 @@ def race_dlrm_tables(optimizer: str) -> dict[str, Any]:
     theirs, ours = in_torch(tables, optimizer), fused(tables, optimizer)
     both = [(each, (*joined(*each[:2]), grad)) for each in batches]
     steps = (lambda pair: theirs(pair[0]), lambda pair: ours(pair[0]), lambda pair: ours(pair[1]))
-    slow, lists, one_tensor = dlrm.wall_us(steps, both * PASSES, ROUNDS)
+    slow, lists, one_tensor = dlrm.wall_us(steps, both, ROUNDS)
     return {"wall": compared(slow, lists), "wall_joined": compared(slow, one_tensor)}
 
 
