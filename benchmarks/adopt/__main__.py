@@ -59,7 +59,7 @@ class Contest:
         command += [sys.executable, "-m", "benchmarks.adopt.layers", self.layer]
         environment, began = _ENVIRONMENT | self._settings(adopt=True), time.monotonic()
         summary = json.loads(subprocess.check_output(command, cwd=raw.ROOT, env=environment).splitlines()[-1])
-        self.found["optimize_s"] = round(time.monotonic() - began)
+        self.found |= {"seconds": seconds, "optimize_s": round(time.monotonic() - began)}
         self.found["trials"] = sum(each["trials"] for each in summary["results"])
         self.found["notes"] = summary["kernel_notes"][1:]
         self._adopted = self._start(adopt=True)
@@ -115,15 +115,14 @@ def main() -> None:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         left = contests = [Contest(layer, Path(folder, layer)) for layer in options.layers or LAYERS]
         many = max(1, len(os.sched_getaffinity(0)) // 2)  # a library compiles on one core
-        left = surviving(left, Contest.start, many)
-        left = surviving(left, Contest.step_as_installed, many)
-        left = surviving(left, Contest.step_adopted, 1)
-        left = surviving(left, partial(Contest.optimize, seconds=options.seconds), many)
-        left = surviving(left, Contest.time, 1)
-        if ON_GPU:
-            gpu, results = torch.cuda.get_device_name(), {c.layer: c.found | {"seconds": options.seconds} for c in left}
-            earlier = raw.earlier(options.out, "adopt", gpu) if options.layers else {}
-            raw.write(options.out, "adopt", "python -m benchmarks.adopt", gpu, earlier | results, PACKAGES)
+        optimize = partial(Contest.optimize, seconds=options.seconds)
+        stages = [(Contest.start, many), (Contest.step_as_installed, many), (Contest.step_adopted, 1), (optimize, many)]
+        for stage, together in [*stages, (Contest.time, 1)]:
+            left = surviving(left, stage, together)
+            if ON_GPU:  # it takes minutes, so what has been measured is kept at once
+                gpu = torch.cuda.get_device_name()
+                results = raw.earlier(options.out, "adopt", gpu) | {c.layer: c.found for c in left if c.found}
+                raw.write(options.out, "adopt", "python -m benchmarks.adopt", gpu, results, PACKAGES)
         for contest in contests:
             contest.close()
     sys.exit(left != contests)

@@ -43,7 +43,7 @@ class Contender:
         """Its seconds, less those in which another process had the GPU."""
         with alone() if self._adopt else nullcontext():
             began = time.perf_counter()
-            self._results = self._step()
+            self._results = [each.detach() for each in self._step()]
             self._results[-1].sum().item()
             return round(time.perf_counter() - began - self._waited_s, 2)
 

@@ -11,10 +11,10 @@ from benchmarks.figures.markdown import short, table, with_origin
 def layers(folder: Path) -> str:
     documents, rows = raw.read(folder, "adopt"), list[tuple[str, ...]]()
     for document in documents:
-        gpu, results = short(document["gpu"]), document["results"]
+        gpu, results = short(document["gpu"]), {k: v for k, v in document["results"].items() if "optimized_us" in v}
         rows += [(gpu, f"`{layer}`", *_cells(found)) for layer, found in results.items()]
-        speedups = (before / after for before, after in map(_totals, results.values()))
-        rows.append((gpu, "geometric mean", "", "", f"{geometric_mean(speedups):.2f}x", "", "", "", ""))
+        if speedups := [before / after for before, after in map(_totals, results.values())]:
+            rows.append((gpu, "geometric mean", "", "", f"{geometric_mean(speedups):.2f}x", "", "", "", ""))
     header = "GPU", "layer", "as installed, µs", "optimized, µs", "speedup", "error"
     return with_origin(
         table((*header, "first step, s", "under `adopt`, s", "searches after a restart"), rows), documents
