@@ -13,7 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from costmodel.runlog import SHIPPED, Run, read_runs
+from costmodel.runlog import SHIPPED, Run, find_logs, read_runs
 from space.device import INTERPRETER, Device
 from space.errors import InputError
 from space.knobs import Config
@@ -25,7 +25,7 @@ if TYPE_CHECKING:  # these import XGBoost, which a search with no model does wit
     from costmodel.history import GpuLogs
     from costmodel.model import CostModel
 
-CORPUS = SHIPPED / "runs/libraries"
+CORPUS = SHIPPED / "libraries"
 FEWEST_KERNELS = 5  # a model of fewer would learn those kernels, and not what they have in common
 _NAME = "any-kernel"  # no operator's model has a hyphen before its first dot
 _OF_THE_LAUNCH = (
@@ -85,8 +85,10 @@ def fit_models(runs: Iterable[Run], seed: int = 0) -> Iterator[tuple[CostModel, 
 
 
 def train(all_logs: Sequence[GpuLogs], folder: Path, seed: int = 0) -> Iterator[tuple[CostModel, int]]:
-    """Fits and stores the models. Only a kernel has a dot in its name."""
-    runs = read_runs(path for logs in all_logs if "." in logs.op for path in logs.paths)
+    """Stores a model for each GPU that these logs have a kernel's runs of. Only a kernel has a dot in its name."""
+    given = [logs for logs in all_logs if "." in logs.op]
+    paths = [*find_logs([CORPUS]), *(path for logs in given if not is_only_for_it(logs) for path in logs.paths)]
+    runs = (run for run in read_runs(paths) if any(logs.device.same_model(run.setup.device) for logs in given))
     for model, kernels in fit_models(runs, seed):
         model.save(model_path(folder, model.device))
         yield model, kernels

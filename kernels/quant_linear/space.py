@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 
 from space.device import Device
@@ -92,10 +93,16 @@ class QuantProduct(Operator):
         return "plan_" + {"vector": "warps", "direct": "joined", "staged": "joined"}.get(str(variant), str(variant))
 
     def kernel_hash(self, config: Config) -> str:
-        if config.get("variant", "warps") in OWN_VARIANTS:
-            return source_hash(tuple(Path(__file__).with_name(name) for name in self.hashed), self.planner(config))
-        files = (tuple(_KERNELS / name for name in (*used, *_JOINED)) for used in _JOINED_USES)
-        return "".join(source_hash(each, self.planner(config))[:4] for each in files)
+        is_own = config.get("variant", "warps") in OWN_VARIANTS
+        return _kernel_hash(tuple(self.hashed) if is_own else None, self.planner(config))
+
+
+@cache
+def _kernel_hash(own_files: tuple[str, ...] | None, planner: str) -> str:
+    if own_files:
+        return source_hash(tuple(Path(__file__).with_name(name) for name in own_files), planner)
+    files = (tuple(_KERNELS / name for name in (*used, *_JOINED)) for used in _JOINED_USES)
+    return "".join(source_hash(each, planner)[:4] for each in files)
 
 
 class QuantLinear(QuantProduct):
