@@ -76,7 +76,7 @@ class Operator(Tunable):
         return rng.choice([*self.workloads.values()] or [{}])
 
     def kernel_hash(self, config: Config) -> str:
-        return source_hash(_beside(inspect.getfile(type(self)), self.hashed), self.planner(config))
+        return source_hash(beside(inspect.getfile(type(self)), self.hashed), self.planner(config))
 
     def planner(self, config: Config) -> str:
         """The function that plans this config. Its hash covers only what that uses."""
@@ -130,7 +130,7 @@ class Operator(Tunable):
 
 
 @cache
-def _beside(file: str, names: tuple[str, ...]) -> tuple[Path, ...]:
+def beside(file: str, names: tuple[str, ...]) -> tuple[Path, ...]:
     return tuple(Path(file).parent / name for name in names)
 
 

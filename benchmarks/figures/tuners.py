@@ -17,10 +17,10 @@ def headline(folder: Path) -> str:
         for each in raw.read(folder, "tuning")
     ]
     for document in raw.read(folder, "autotune"):
-        ours, theirs = (_facts(document["results"], step, "seconds") for step in ("long", "long-triton"))
+        ours, theirs = (_facts(document["results"], step, "seconds") for step in ("ten", "ten-triton"))
         if ours and theirs:
             lines.append(
-                f"- On an {short(document['gpu'])}, `tiletune.autotune` tunes a kernel of {ours[0]['configs']} configs "
+                f"- On an {short(document['gpu'])}, `tiletune.autotune` tunes ten kernels "
                 f"in {ours[0]['seconds']:.0f} s, and `triton.autotune` in {theirs[0]['seconds']:.0f} s."
             )
     return "\n".join(lines)

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import random
 from collections.abc import Mapping
-from functools import cache
 from pathlib import Path
 
 from space.device import Device
 from space.formats.bench_results import Contender
 from space.kernel_hash import source_hash
 from space.knobs import Config
-from space.operator import Collected, Operator
+from space.operator import Collected, Operator, beside
 from space.plan import Spec
 from space.schedule import Schedule
 from space.workload import TORCH_DTYPES, Field, Shape, Workload
@@ -67,6 +66,7 @@ _JOINED_USES = (  # hashed apart, since these define some of the same names
     ["fused_linear/kernel.py", "fused_linear/joined.py", "folding.py", "tile_order.py"],
     ["fused_linear/fitted.py", "fused_linear/wgmma.py", "fused_linear/layout.py", "hopper.py"],
 )
+_JOINED_FILES = [tuple(_KERNELS / name for name in (*used, *_JOINED)) for used in _JOINED_USES]
 _OTHER_KERNELS = 200.0  # a distance
 
 
@@ -93,16 +93,9 @@ class QuantProduct(Operator):
         return "plan_" + {"vector": "warps", "direct": "joined", "staged": "joined"}.get(str(variant), str(variant))
 
     def kernel_hash(self, config: Config) -> str:
-        is_own = config.get("variant", "warps") in OWN_VARIANTS
-        return _kernel_hash(tuple(self.hashed) if is_own else None, self.planner(config))
-
-
-@cache
-def _kernel_hash(own_files: tuple[str, ...] | None, planner: str) -> str:
-    if own_files:
-        return source_hash(tuple(Path(__file__).with_name(name) for name in own_files), planner)
-    files = (tuple(_KERNELS / name for name in (*used, *_JOINED)) for used in _JOINED_USES)
-    return "".join(source_hash(each, planner)[:4] for each in files)
+        if config.get("variant", "warps") in OWN_VARIANTS:
+            return source_hash(beside(__file__, self.hashed), self.planner(config))
+        return "".join(source_hash(files, self.planner(config))[:4] for files in _JOINED_FILES)
 
 
 class QuantLinear(QuantProduct):

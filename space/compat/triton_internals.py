@@ -252,7 +252,7 @@ def short_benchmarker(milliseconds: float) -> Iterator[None]:
     try:
         yield
     finally:
-        del driver.get_benchmarker
+        vars(driver).pop("get_benchmarker", None)
 
 
 @cache

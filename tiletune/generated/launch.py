@@ -160,10 +160,12 @@ class Launch:
         """
         access, views = self.kernel.access, self.arguments.views
         read, written = (
-            {view.storage for label, view in views.items() if parameter(label) in names}
+            [view for label, view in views.items() if parameter(label) in names]
             for names in (access.read, access.written)
         )
-        may_load_stores = access.read & access.written & self._tensor_names or (read & written and self._follows_data)
+        shared = [(one, other) for one in read for other in written if one.storage == other.storage]
+        is_in_place = all(one == other for one, other in shared) and not self._follows_data
+        may_load_stores = access.read & access.written & self._tensor_names or (shared and not is_in_place)
         is_barred = access.dots or may_load_stores or LOOP_STAGES in self.kernel.arg_names
         return (
             {} if is_barred or not pipelining.diff(self.kernel.fn, {LOOP_STAGES: 2}) else {LOOP_STAGES: [*_LOOP_STAGES]}

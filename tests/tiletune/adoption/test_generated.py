@@ -141,9 +141,10 @@ def test_hooks_descriptors_tuples_and_types_reach_the_worker(tmp_path):
 
 
 def test_only_a_loop_that_loads_nothing_it_stores_is_pipelined():
-    launches = (launch_of(jit, vector(), vector(), 4, WIDTH=16, grid=(1,)) for jit in (row_sums, recurrence))
+    calls = (row_sums, vector(), x := vector()), (row_sums, x, x), (row_sums, x[16:], x), (recurrence, vector(), x)
+    launches = (launch_of(*call, 4, WIDTH=16, grid=(1,)) for call in calls)
     stages = [{config.get("loop_stages") for config in launch.tunable.configs} for launch in launches]
-    assert stages == [{0, 3, 4, 6}, {None}]
+    assert stages == [{0, 3, 4, 6}] * 2 + [{None}] * 2
 
 
 def test_a_decision_shows_a_rewrite_as_a_diff(costs):
