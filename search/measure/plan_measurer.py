@@ -111,12 +111,12 @@ class PlanMeasurer(Measurer):
             self._note_prepared(self._worker.finish())
         return self._worker.call(task, *args, limit_s=limit_s)
 
+    @property
+    def _prepared(self) -> tuple[int | None, Workload, bool]:
+        return self._worker.pid, self._task.workload, self._task.brief
+
     def _is_prepared(self) -> bool:
-        return self._worker.is_waiting() and self._timer.holds == (
-            self._worker.pid,
-            self._task.workload,
-            self._task.brief,
-        )
+        return self._worker.is_waiting() and self._timer.holds == self._prepared
 
     def _start_preparing(self) -> None:
         target = self._task.op.address, self._task.workload, self.setup, self._task.brief
@@ -125,4 +125,4 @@ class PlanMeasurer(Measurer):
     def _note_prepared(self, reply: Reply) -> None:
         if reply.failure:
             raise TiletuneError(f"could not make inputs for {self._task.workload}: {reply.message}")
-        self._timer.holds = self._worker.pid, self._task.workload, self._task.brief
+        self._timer.holds = self._prepared

@@ -23,7 +23,7 @@ GRAPH_US = 1000  # long enough that the time to start a replay is lost in it
 _ALIKE = 1.5  # the ratio of times within which heavy work shares a load
 SUSTAINED_S = 0.5
 _LONG_US = 5000  # spans several of the driver's time slices
-_READ_ONCE_US = 10_000  # in a survey, which draws no such shapes. So a kernel that takes longer has lost
+_READ_ONCE_US = 10_000  # a survey's shapes need far less, so there one reading shows that such a kernel has lost
 _BURST_SLACK = 1.3  # a burst leaves some of its writes in the cache
 
 

@@ -3,6 +3,7 @@
 import math
 import random
 
+import numpy as np
 import pytest
 
 from benchmarks.adopt import prior
@@ -38,16 +39,29 @@ def test_it_guides_a_kernel_that_it_never_saw():
     assert not list(shared_model.fit_models(made_up(number, device) for number in range(3)))
 
 
-def test_a_new_kernel_takes_it_once_it_has_been_trained(home):
+def test_a_new_kernel_takes_it_once_it_has_been_trained(home, monkeypatch):
     def first_search(size):
         decision = Doubler({"BLOCK": [16, 32, 64], "SPARE": range(4)}, trials=size, cache_results=False)()
         return decision.schedule.learned_from
 
+    monkeypatch.setattr(shared_model, "SHIPPED_MODELS", home)
     assert first_search(4) is None
     for number in range(5):
         write_packed(user_runs() / "made-up", made_up(number))
     assert len(list(shared_model.train(find_gpu_logs([user_runs()]), home / "models"))) == 1
     assert list(first_search(5)) == [DEVICE.name]
+
+
+def test_the_shipped_model_has_todays_features_and_would_pipeline_a_norms_backward_pass():
+    (model,) = shared_model.load_models(device := find_device("H100"))
+    work = {"bytes_read": 1 << 27, "bytes_written": 1 << 26, "element_bytes": 2, "dots": 0}
+    configs = [{"num_warps": 8, "loop_stages": stages} for stages in (0, 4)]
+    binary = {"registers": 100, "spills": 0, "shared_bytes": 0}
+    launches = [launch_features(work, config, [device.units], device, binary) for config in configs]
+    rows = [shared_model.row(each, launches[0]) for each in launches]
+    table = {f"work.{name}": np.array([row[name] for row in rows]) for name in rows[0]}
+    assert set(model.columns) == set(table)
+    assert model.predict(table)[0].argmax() == 1
 
 
 def test_every_trial_of_a_list_is_logged_with_its_launch():
