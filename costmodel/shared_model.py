@@ -6,6 +6,7 @@ config's launch, and by the launch and the binary of one reference: the author's
 
 from __future__ import annotations
 
+import atexit
 import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -120,6 +121,9 @@ def _loaded(path: Path, written: int) -> CostModel | None:
     except InputError as error:
         _log.warning("%s", error)
         return None
+
+
+atexit.register(_loaded.cache_clear)  # a model that outlives XGBoost's module prints an error
 
 
 def _groups(run: Run) -> Iterator[Group]:

@@ -8,8 +8,8 @@ import random
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
+from functools import cached_property, lru_cache
+from typing import Any, TypeVar
 
 from space.backtracking import Backtracking, GaveUp
 from space.errors import InputError, unknown
@@ -19,6 +19,7 @@ _LISTABLE = 2_000  # up to this many combinations, listing them is cheaper than 
 _DRAWS_PER_SAMPLE = 200
 _REPAIR_STEPS = 2_000
 _TRADE_STEPS = 8
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,12 @@ class Constraint:
 
     rule: str
     holds: Callable[[Config], bool]
+
+
+def per_config(function: Callable[[Config], _Result]) -> Callable[[Config], _Result]:
+    """With its last result kept, since one constraint after another asks for the same config's."""
+    of_items = lru_cache(maxsize=1)(lambda *items: function(dict(items)))
+    return lambda config: of_items(*config.items())
 
 
 class Space:

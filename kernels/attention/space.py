@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 import random
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
-from space.configs import Constraint, Space
+from space.configs import Constraint, Space, per_config
 from space.device import Device
 from space.errors import InputError
 from space.knobs import Config, Ordered, next_power_of_two, powers_of_two
@@ -146,8 +147,7 @@ def space(workload: Workload, device: Device) -> Space:
         Ordered("num_warps", (2, 4, 8)),
     ]
 
-    def of(config: Config) -> Geometry:
-        return geometry(workload, device, config)
+    of = per_config(partial(geometry, workload, device))
 
     def splits_pay(config: Config) -> bool:
         splits, blocks = int(config["SPLITS"]), cdiv(keys, int(config["BLOCK"]))

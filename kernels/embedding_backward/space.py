@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import random
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from types import MappingProxyType
 from typing import Any
 
@@ -69,6 +70,7 @@ _MOST_ELEMENTS = 32  # of a tile, for each thread; more only spills
 _CROWDED, _CROWDED_SHARE = 4096, 1 / 16
 
 
+@lru_cache(maxsize=16)
 def _distinct_rows(workload: Workload) -> float:
     """The expected number. Under Zipf's law, row k is drawn `common / k` times."""
     total = 0.0
@@ -82,6 +84,7 @@ def _distinct_rows(workload: Workload) -> float:
     return total
 
 
+@lru_cache(maxsize=16)
 def _most_lookups_of_a_row(workload: Workload) -> float:
     zipf, bags = workload.shape["skew"] == "zipf", workload.size("bags")
     return max(bags * length / (math.log2(rows + 1) if zipf else rows) for length, rows in tables_of(workload))

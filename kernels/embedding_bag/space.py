@@ -6,8 +6,9 @@ import math
 import random
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
-from space.configs import Constraint, Space
+from space.configs import Constraint, Space, per_config
 from space.device import Device
 from space.errors import InputError
 from space.knobs import Config, Knob, Ordered, next_power_of_two, powers_of_two
@@ -130,8 +131,7 @@ def space(workload: Workload, device: Device) -> Space:
     if device.vendor == "amd":
         knobs.append(Ordered("waves_per_eu", (0, 1, 2, 4)))
 
-    def of(config: Config) -> Geometry:
-        return geometry(workload, device, config)
+    of = per_config(partial(geometry, workload, device))
 
     def feeds_splits(config: Config) -> bool:
         return "SPLITS" not in config or of(config).tile * int(config["SPLITS"]) <= 8 * workload.size("length")

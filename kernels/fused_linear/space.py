@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 import random
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from space.configs import Constraint, Space, Variants
+from space.configs import Constraint, Space, Variants, per_config
 from space.device import Device
 from space.errors import InputError
 from space.kernel_hash import source_hash
@@ -196,8 +197,7 @@ def _tile_space(workload: Workload, device: Device) -> Space:
         *(_prefetch_knob(workload, device) if few else [Ordered("PERSIST", (0, 1, 2))]),
     ]
 
-    def of(config: Config) -> Tiling:
-        return tiling(workload, device, config)
+    of = per_config(partial(tiling, workload, device))
 
     def splits_pay(config: Config) -> bool:
         splits = int(config["SPLITS"])

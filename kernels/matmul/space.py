@@ -9,13 +9,13 @@ import itertools
 import math
 import random
 from collections.abc import Iterator, Mapping
-from functools import lru_cache
+from functools import partial
 from typing import NamedTuple
 
-from space.configs import Constraint, Space, Variants
+from space.configs import Constraint, Space, Variants, per_config
 from space.device import Device
 from space.errors import InputError
-from space.knobs import Config, ConfigKey, Knob, Ordered, Value, next_power_of_two, powers_of_two
+from space.knobs import Config, Knob, Ordered, Value, next_power_of_two, powers_of_two
 from space.operator import Collected, Operator
 from space.plan import Spec
 from space.task import Work
@@ -172,12 +172,7 @@ def _tile_space(workload: Workload, device: Device) -> Space:
     if device.capability >= 90:
         knobs.append(Knob("EARLY", (False, True)))
 
-    @lru_cache(maxsize=1)  # one constraint after another asks about the same config
-    def tiling_of(items: ConfigKey) -> Tiling:
-        return tiling(workload, device, dict(items))
-
-    def of(config: Config) -> Tiling:
-        return tiling_of(tuple(config.items()))
+    of = per_config(partial(tiling, workload, device))
 
     def fits_registers(config: Config) -> bool:
         operands = 0 if cores else int(config["BLOCK_K"]) * of(config).sums ** 0.5

@@ -9,8 +9,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
-from space.configs import Constraint, Space
+from space.configs import Constraint, Space, per_config
 from space.device import Device
 from space.errors import InputError
 from space.knobs import Config, Knob, Ordered, Value, next_power_of_two, powers_of_two
@@ -221,8 +222,7 @@ def space(workload: Workload, device: Device) -> Space:
     batch, n, steps = workload.size("batch"), _columns(workload), step_count(workload.size("k"))
     units, hopper = _units(device), _has_wgmma(device)
 
-    def of(config: Config) -> Geometry:
-        return geometry(workload, device, config)
+    of = per_config(partial(geometry, workload, device))
 
     def suits_rows(config: Config) -> bool:
         return config.get("ROWS") != (32 if config["variant"] == "vector" else 8)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import random
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
-from space.configs import Constraint, Space
+from space.configs import Constraint, Space, per_config
 from space.device import Device
 from space.knobs import Config, Knob, Ordered, next_power_of_two, powers_of_two
 from space.operator import Operator
@@ -104,8 +105,7 @@ def space(workload: Workload, device: Device) -> Space:
         # Tiles wait in registers for their predecessors, so speed follows how many fit. 168 lets 12 warps in, not 10.
         knobs.append(Ordered("maxnreg", (0, 96, 168), when=("variant", ("lookback",))))
 
-    def of(config: Config) -> Geometry:
-        return geometry(workload, device, config)
+    of = per_config(partial(geometry, workload, device))
 
     def fits_registers(config: Config) -> bool:
         g = of(config)
