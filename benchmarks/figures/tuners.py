@@ -20,7 +20,7 @@ def headline(folder: Path) -> str:
         ours, theirs = (_facts(document["results"], step, "seconds") for step in ("ten", "ten-triton"))
         if ours and theirs:
             lines.append(
-                f"- On an {short(document['gpu'])}, `tiletune.autotune` tunes ten kernels "
+                f"- On an {short(document['gpu'])}, `tiletune.autotune` tunes ten kernels with short lists "
                 f"in {ours[0]['seconds']:.0f} s, and `triton.autotune` in {theirs[0]['seconds']:.0f} s."
             )
     return "\n".join(lines)

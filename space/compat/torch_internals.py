@@ -52,7 +52,7 @@ def layout_check(fixed: Sequence[Tensor], open_sized: Sequence[Tensor]) -> Calla
 
 
 def current_stream_id(tensor: Tensor) -> int | None:
-    """Of its device. torch.cuda.current_stream costs twenty times as much."""
+    """Of its device. torch.cuda.current_stream takes much longer."""
     return torch._C._cuda_getCurrentRawStream(tensor.get_device()) if tensor.is_cuda else None
 
 

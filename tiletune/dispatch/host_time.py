@@ -56,14 +56,13 @@ class HostTimeRule:
 
     def objection(self, resolver: Resolver) -> str | None:
         """Why PyTorch should run the resolver's call, if it should. Overrides and pins are always obeyed."""
-        own = [
-            entry.schedule for group in resolver.database.serving(resolver.shape, resolver.device) for entry in group
-        ]
+        database, shape, device = resolver.database, resolver.shape, resolver.device
+        own = _serving(database, shape, device)
         if resolver.override or (own and own[0].source == "pinned"):
             return None
-        if not (race := self.race(resolver.database, resolver.shape, resolver.device)):
+        if not (race := self.race(database, shape, device)):
             return "a converted module needs a schedule that was timed against PyTorch, and this shape has none"
-        (ours, theirs, spread), added = race, self._added_us(resolver.database)
+        (ours, theirs, spread), added = race, self._added_us(database)
         if added > _MOST_LOSS * theirs:
             return f"PyTorch's kernel takes about {theirs:.0f} µs, too short to add {added:.0f} µs of host time"
         if ours * (1 + spread) + added > theirs:
@@ -72,7 +71,7 @@ class HostTimeRule:
 
     def race(self, database: Database, shape: Shape, device: Device) -> tuple[float, float, float] | None:
         """Our time on the device, PyTorch's, and the spread of ours."""
-        own = [entry.schedule for group in database.serving(shape, device) for entry in group]
+        own = _serving(database, shape, device)
         others = [entry.schedule for entry in database.nearest(shape, device)] if self.borrows and not own else []
         if not ((schedule := next(filter(_has_raced, (*own, *others)), None)) and schedule.time_us and schedule.rival):
             return None
@@ -91,6 +90,10 @@ def stored_shapes_taken(rule: HostTimeRule, database: Database) -> list[Shape]:
     """Those that the rule lets our kernels run, on the GPU of their schedule."""
     entries = (each for each in database.entries if each.schedule.config)
     return [e.shape for e in entries if rule.objection(Resolver(database, e.shape, e.schedule.device)) is None]
+
+
+def _serving(database: Database, shape: Shape, device: Device) -> list[Schedule]:
+    return [entry.schedule for group in database.serving(shape, device) for entry in group]
 
 
 def _has_raced(schedule: Schedule) -> bool:
