@@ -83,7 +83,7 @@ class Collector:
     def survey(self, count: int, deadline: float = math.inf) -> int:
         """Time the portfolio of the named workloads' winners on that many drawn shapes. Returns how many are done."""
         named = [run for run in self._runs() if run.strategy != SURVEY]
-        predictor = fit_predictor(measured_workloads(self.op, named))
+        predictor = fit_predictor(measured) if (measured := measured_workloads(self.op, named)) else None
         survey = Survey(self.op, self.gpu, self.folder, predictor, cache(partial(fit_models, self.op, named)))
         return sum(1 for _ in survey.run(list(itertools.islice(drawn_workloads(self.op, "shipped"), count)), deadline))
 

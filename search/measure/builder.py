@@ -45,12 +45,15 @@ class Builder:
         for worker in list(self.running):
             if (reply := self.poll(worker)) is not None:
                 self.end(self.running.pop(worker), reply)
+        self.give_out()
+        ended, self._ended = self._ended, []
+        return ended
+
+    def give_out(self) -> None:
         for worker in sorted(self.workers, key=lambda each: each.channel is None):  # those with a process first
             if self.waiting and worker not in self.running and self.may_use(worker):
                 self.running[worker] = self.waiting.popleft()
                 self.start(worker, self.running[worker])
-        ended, self._ended = self._ended, []
-        return ended
 
     def finish(self) -> list[Candidate]:
         """Build all that was submitted."""

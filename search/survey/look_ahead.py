@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
@@ -15,11 +16,13 @@ from space.operator import Operator
 from space.workload import Workload
 
 _SPARED_CORES = 8  # one in so many is left to the processes that time
+_OPTIONAL_SHARE = 0.7  # of the workers, so that some are always free for what a shape must have
 
 
 @dataclass
 class _Order(Candidate):
     workload: Workload = field(kw_only=True)
+    is_optional: bool = False
     has_ended: bool = False
 
 
@@ -29,6 +32,7 @@ class LookAhead(Builder):
         self._address, self._gpu = op.address, gpu
         self._orders: dict[tuple[Workload, ConfigKey], _Order] = {}
         self._wanted: list[tuple[Candidate, _Order]] = []
+        self._offered: deque[_Order] = deque()
 
     def serving(self, workload: Workload) -> LookAhead:
         """From now on, a runner's candidates are for this workload."""
@@ -41,6 +45,14 @@ class LookAhead(Builder):
                 self._orders[key] = _Order(0, Trial(config), workload=workload)
                 self.waiting.append(self._orders[key])
 
+    def offer(self, workload: Workload, configs: Iterable[Config]) -> None:
+        """They are compiled in this order while workers are idle, until the next offer."""
+        self._offered = deque(_Order(0, Trial(config), workload=workload, is_optional=True) for config in configs)
+
+    def compiled_offers(self, workload: Workload) -> list[Config]:
+        ready = (each for each in self._orders.values() if each.is_optional and each.has_ended)
+        return [each.trial.config for each in ready if each.workload == workload and each.trial.status == "ok"]
+
     def submit(self, candidate: Candidate) -> None:
         before = len(self.waiting)
         self.order(self._workload, [candidate.trial.config])
@@ -51,6 +63,11 @@ class LookAhead(Builder):
         for order in super().advance():
             assert isinstance(order, _Order)
             order.has_ended = True
+        while self._offered and not self.waiting and len(self.running) < _OPTIONAL_SHARE * len(self.workers):
+            offered = self._offered.popleft()
+            if self._orders.setdefault((offered.workload, config_key(offered.trial.config)), offered) is offered:
+                self.waiting.append(offered)
+                self.give_out()
         ended = [(candidate, order) for candidate, order in self._wanted if order.has_ended]
         self._wanted = [(candidate, order) for candidate, order in self._wanted if not order.has_ended]
         for candidate, order in ended:
@@ -69,3 +86,4 @@ class LookAhead(Builder):
         self.running.clear()
         self.waiting.clear()
         self._orders.clear()
+        self._offered.clear()

@@ -1,6 +1,7 @@
 """A survey: one portfolio of configs, and PyTorch, timed on one shape after another.
 
 Compiling costs far more than timing, and one binary serves many sizes, so a shape takes well under a search's time.
+Cores that the portfolio leaves idle compile further configs for the coming shapes, and nothing waits for those.
 Now and then the shape that the portfolio serves worst is searched, and its winner joins the portfolio.
 """
 
@@ -14,13 +15,14 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 from costmodel.model import CostModel
 from costmodel.runlog import SURVEY, Run, read_run
 from search.measure.gpu import Gpu
 from search.strategy.by_name import make_sampler
+from search.survey.explorer import Explorer
 from search.survey.look_ahead import LookAhead
 from search.survey.packed_run import is_current, run_into
 from search.survey.portfolio import choose_portfolio
@@ -33,10 +35,11 @@ from space.task import Task
 from space.workload import Workload
 
 _SEARCH_TRIALS, _FINALISTS = 24, 3
-_FIRST_SEARCHES, _SEARCH_EVERY = (1, 5, 12), 25  # after that many shapes. A new architecture needs its variants early
+_SEARCHES_AFTER = 12, 25, 50, 100, 200, 400  # that many shapes
+_FIRST_SEARCHES = 1, 5  # a new architecture needs its variants early
 _GAIN = 1.03  # over the portfolio, for a search's winner to join it
 _GUESSES = 2  # of the operator's own, and of the predictor's
-_AHEAD = 6  # shapes whose configs are being compiled
+_AHEAD = 12  # shapes whose configs are being compiled
 _MOST_FAILURES = 5  # in a row
 _log = logging.getLogger("tiletune")
 
@@ -52,21 +55,27 @@ class Survey:
     models: Callable[[], Sequence[CostModel]] = tuple
 
     def run(self, workloads: Sequence[Workload], deadline: float = math.inf, searches: bool = True) -> Iterator[Run]:
-        """Each workload's run, until `deadline`. One that the folder has is not timed again."""
+        """Each workload's run, until `deadline`. One that the folder has is not timed again.
+
+        Without `searches`, nothing but the portfolio and the guesses is timed.
+        """
         device, recent, failures = self.gpu.device(), list[Run](), 0
         portfolio = choose_portfolio(self.predictor, workloads, device) if self.predictor else []
         early = () if self.predictor and self.predictor.device.arch == device.arch else _FIRST_SEARCHES
+        explorer = Explorer(self.op, device, self.predictor) if searches else None
         configs = cache(lambda workload, size: self._configs(workload, portfolio[:size]))
         with contextlib.closing(self._builder):
             for count, workload in enumerate(workloads, 1):
                 if time.monotonic() > deadline and not self._path(workload).exists():
                     return
+                self._compile_ahead(workloads[count - 1 :][:_AHEAD], partial(configs, size=len(portfolio)), explorer)
                 try:
-                    for coming in (each for each in workloads[count - 1 :][:_AHEAD] if not self._path(each).exists()):
-                        with contextlib.suppress(TiletuneError):  # its own turn reports it
-                            self._builder.order(coming, configs(coming, len(portfolio)))
-                    recent.append(run := self.timed(workload, configs(workload, len(portfolio))))
-                    if searches and (count in early or count % _SEARCH_EVERY == 0):
+                    listed = configs(workload, size=len(portfolio))
+                    offers = [each for each in self._builder.compiled_offers(workload) if each not in listed]
+                    recent.append(run := self.timed(workload, [*listed, *offers]))
+                    if explorer:
+                        explorer.note(run)
+                    if explorer and count in (*early, *_SEARCHES_AFTER) and count < len(workloads):
                         portfolio += self._better(max(recent, key=self._shortfall))
                         recent.clear()
                 except TiletuneError as error:
@@ -94,6 +103,15 @@ class Survey:
     @cached_property
     def _builder(self) -> LookAhead:
         return LookAhead(self.op, self.gpu)
+
+    def _compile_ahead(
+        self, coming: Sequence[Workload], configs: Callable[[Workload], list[Config]], explorer: Explorer | None
+    ) -> None:
+        for workload in (each for each in coming if not self._path(each).exists()):
+            with contextlib.suppress(TiletuneError):  # its own turn reports it
+                self._builder.order(workload, configs(workload))
+                if explorer and len(coming) == _AHEAD and workload is coming[-1]:
+                    self._builder.offer(workload, explorer.proposals(workload, configs(workload)))
 
     def _configs(self, workload: Workload, portfolio: Sequence[Config]) -> list[Config]:
         op, device = self.op, self.gpu.device()

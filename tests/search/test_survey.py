@@ -9,13 +9,15 @@ import pytest
 from click.testing import CliRunner
 
 from benchmarks import predicted
-from costmodel.runlog import find_logs, read_runs, user_runs
+from costmodel.runlog import SHIPPED, find_logs, read_runs, user_runs
 from search.collect import Collector
 from search.measure.gpu import Gpu
+from search.survey.explorer import Explorer
 from search.survey.look_ahead import LookAhead
 from search.survey.shapes import drawn_workloads
 from search.survey.survey import Survey
 from space.errors import InputError
+from space.registry import find_operator
 from space.select.database import open_database
 from space.select.resolver import Resolver
 from space.task import Task
@@ -93,3 +95,27 @@ def test_the_coming_shapes_are_compiled_once_and_a_failure_reaches_its_own_shape
             for each, configs in ((first, [good]), (second, [good, bad]))
         ]
     assert statuses == [["ok"], ["compile_error", "ok"]] and started == [first, second, second]
+
+
+def test_idle_cores_compile_the_latest_offer_and_one_that_fails_is_not_timed(gpu):
+    builder, (first, second) = LookAhead(FAULTY, gpu), (FAULTY.workload({"n": n}) for n in (32, 64))
+    good, bad = {"fault": "none", "BLOCK": 64}, {"fault": "compiler_raises", "BLOCK": 64}
+    with contextlib.closing(builder):
+        builder.offer(first, [good])
+        builder.offer(second, [bad, good])
+        assert builder.compiled_offers(second) == []
+        builder.finish()
+        assert (builder.compiled_offers(first), builder.compiled_offers(second)) == ([], [good])
+
+
+def test_the_nearest_shapes_winner_is_proposed_first_and_then_its_neighbours():
+    op = find_operator("scan")
+    runs = read_runs(sorted((SHIPPED / "runs/scan").glob("*h200*/*.final.jsonl.gz")))
+    explorer = Explorer(op, device := runs[0].setup.device, None)
+    for run in runs:
+        explorer.note(run)
+    workload, winner = runs[0].workload, runs[0].verdict.config
+    space, proposed = op.space(workload, device), explorer.proposals(workload, [])
+    assert proposed[0] == winner and all(each in space for each in proposed)
+    assert any(each in space.neighbours(winner) for each in proposed)
+    assert winner not in explorer.proposals(workload, [winner])
