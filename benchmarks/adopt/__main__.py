@@ -2,7 +2,8 @@
 
 python -m benchmarks.adopt [LAYER ...] [--seconds 60]
 
-Install both libraries first. With no GPU the layers are tiny and interpreted, and nothing is written.
+Install both libraries first. With no GPU the layers are tiny and interpreted, nothing is written, and those that the
+interpreter cannot run fail.
 """
 
 import json

@@ -32,7 +32,7 @@ def _cells(found: dict[str, Any]) -> tuple[str, ...]:
         f"{before:.0f}",
         f"{after:.0f}",
         f"{before / after:.2f}x",
-        f"{found['error']:.0e}",
+        f"{found['error']:.0e}" if found["error"] else "0",
         *first_steps,
         found["searches"],
     )

@@ -84,6 +84,7 @@ def reference(call: BagCall) -> tuple[Tensor, Tensor]:
         return result.masked_fill(sizes == 0, 0), magnitude
     if call.mode == "mean":
         result, magnitude = result / sizes.clamp(min=1), magnitude / sizes.clamp(min=1)
-    # Additions in f32, in any order, then one rounding to the table's type.
+    # Additions in f32, in any order, then one rounding to the table's type. A row that a long bag repeats is rounded
+    # the same way each time, so that error grows with the length.
     limits = torch.finfo(weight.dtype)
-    return result, magnitude * 2**-20 + (result.abs() + limits.tiny) * limits.eps
+    return result, magnitude * (2**-20 + sizes * 2**-30) + (result.abs() + limits.tiny) * limits.eps

@@ -167,3 +167,13 @@ def test_the_space_has_thousands_of_configs_and_each_vendors_knobs():
         assert len(configs) > 5000
         assert {config["variant"] for config in configs} == {"bags", "split", "chunks"}
         assert {"maxnreg", "waves_per_eu"} & configs[0].keys() == {knob}
+
+
+def test_the_reference_allows_a_long_skewed_bag_its_rounding_but_not_a_lost_row():
+    call = next(
+        BAG.inputs(make_workload(BAG, {"bags": 1, "length": 4000, "dim": 512, "rows": 500, "skew": "zipf"}), "cpu")
+    )
+    expected, slack = BAG.reference(call)
+    in_order = torch.from_numpy(np.cumsum(call.weight[call.indices].numpy(), 0, np.float32))
+    assert ((in_order[-1] - expected).abs() <= slack).all()
+    assert ((in_order[-2] - expected).abs() > slack).float().mean() > 0.9
