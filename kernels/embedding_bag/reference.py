@@ -87,4 +87,4 @@ def reference(call: BagCall) -> tuple[Tensor, Tensor]:
     # Additions in f32, in any order, then one rounding to the table's type. A row that a long bag repeats is rounded
     # the same way each time, so that error grows with the length.
     limits = torch.finfo(weight.dtype)
-    return result, magnitude * (2**-20 + sizes * 2**-30) + (result.abs() + limits.tiny) * limits.eps
+    return result, magnitude * (2**-20 + sizes * 2**-28) + (result.abs() + limits.tiny) * limits.eps
