@@ -164,6 +164,11 @@ class Space:
                     queue.append(other)
         return None
 
+    def adapted(self, config: Config) -> Config | None:
+        """With each knob at its nearest allowed value, if that is valid. Far cheaper than `closest`."""
+        completed = self.complete(config)
+        return completed if self._allows(completed) else None
+
     def why_none(self, config: Config, keep: Config) -> str | None:
         """Why `closest` found none: what is wrong with `keep`, or with `config` once it has those values."""
         return self.misfit(keep) or self.violation(self.complete({**config, **keep}))

@@ -16,7 +16,7 @@ Targets = Sequence[dict[str, Any]]
 def held_out() -> str:
     rows = []
     for predictor in (each for name in operator_names() for each in shipped_predictors(find_operator(name))):
-        cases, chooser = predictor.held_out, "rule" if predictor.follows_default else "trees"
+        cases, chooser = predictor.held_out, "rule" if predictor.follows_default else "model"
         losses = (f"{summary([case.loss for case in cases]):.1%}" for summary in (mean, max))
         timed = f"{sum(case.first_choice for case in cases)} of {len(cases)}"
         names = predictor.op.name, short(predictor.device.name)

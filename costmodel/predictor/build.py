@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from costmodel.history import GpuLogs
+from costmodel.predictor.boosting import fit_trees
+from costmodel.predictor.networks import fit_network
 from costmodel.predictor.training import fit_predictor, measured_workloads
 from costmodel.predictor.validation import FEWEST_SHAPES, assess, validated_predictor
 from costmodel.runlog import SHIPPED, read_runs
@@ -73,7 +75,9 @@ def shipped_predictors(op: Tunable) -> list[Predictor]:
 
 
 def fingerprint(op: Tunable, gpu_logs: GpuLogs) -> str:
-    code = (Path(inspect.getfile(step)) for step in (Predictor, fit_predictor, validated_predictor))
+    code = (
+        Path(inspect.getfile(step)) for step in (Predictor, fit_predictor, fit_network, fit_trees, validated_predictor)
+    )
     return gpu_logs.fingerprint(op) + files_hash(code)
 
 

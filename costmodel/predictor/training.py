@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import statistics
 from collections import defaultdict
@@ -13,23 +12,21 @@ from functools import cached_property
 import numpy as np
 
 from costmodel.dataset import is_outdated
+from costmodel.predictor.boosting import fit_trees
+from costmodel.predictor.networks import Examples, fit_network
 from costmodel.runlog import Run, pooled
-from space.compat.xgboost_loader import xgboost
 from space.device import Device
-from space.features import Table
 from space.knobs import Config, ConfigKey, config_key
 from space.schedule import Schedule
-from space.select.predictor import Predictor, as_rows, floor_us, time_features
-from space.select.trees import DEPTH, INNER_NODES, Trees
+from space.select.network import Network, predict_sum
+from space.select.predictor import Predictor, Row, as_rows, floor_us, time_features
 from space.task import Tunable
 from space.workload import Workload
 
-_ROWS, _FEWEST_ROWS = 12_000, 40  # of all workloads together, and what each may have however many there are
-_WINNERS, _NEAR_WINNER = 4, 1.1
+_ROWS, _FEWEST_ROWS = 12_000, 60  # of all workloads together, and what each may have however many there are
+_WINNERS, _NEAR_WINNER = 2, 1.1
 _HOPELESS = 4.0  # times the best. Slower configs, and failures, are all alike
-_SETTINGS = {"tree_method": "hist", "max_depth": DEPTH, "eta": 0.12, "subsample": 0.8, "colsample_bynode": 0.25}
-_SETTINGS |= {"min_child_weight": 0.3, "base_score": 0.0, "nthread": 1, "verbosity": 0}
-_TIME_TREES, _LEAD_TREES = 120, 40
+_TREES = 160
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,12 +49,21 @@ class Measured:
         return [key for key, time_us in list(self.times.items())[:_WINNERS] if time_us <= _NEAR_WINNER * self.best_us]
 
     @cached_property
-    def examples(self) -> tuple[Table, np.ndarray]:
+    def examples(self) -> tuple[list[Row], np.ndarray]:
         """The features and times of the fastest configs, and of an even sample of the others."""
         keys, fastest = list(self.times), self.most_rows * 2 // 5
         keys = keys[:fastest] + keys[fastest :: max(1, math.ceil((len(keys) - fastest) / (self.most_rows - fastest)))]
         times = np.minimum([self.times[key] for key in keys], _HOPELESS * self.best_us)
-        return time_features(self.op, self.workload, self.device, [*map(dict, keys)]), times
+        return time_features(self.op, [self.workload], self.device, [*map(dict, keys)]), times
+
+    @property
+    def weights(self) -> np.ndarray:
+        """Only the order near the top decides a choice, so fast examples weigh more."""
+        return 0.05 + (self.best_us / self.examples[1]) ** 2
+
+    @property
+    def is_hopeless(self) -> np.ndarray:
+        return self.examples[1] >= _HOPELESS * self.best_us
 
 
 def measured_workloads(op: Tunable, runs: Iterable[Run]) -> list[Measured]:
@@ -78,22 +84,31 @@ def measured_workloads(op: Tunable, runs: Iterable[Run]) -> list[Measured]:
     return found
 
 
-def fit_predictor(measured: Sequence[Measured], base: Predictor | None = None, seed: int = 0) -> Predictor:
-    """With a `base`, further trees learn how its predictions differ from these times."""
+def fit_predictor(
+    measured: Sequence[Measured], base: Predictor | None = None, seed: int = 0, with_lead: bool = True
+) -> Predictor:
+    """With a `base`, further models learn how its predictions differ from these times."""
     op, device = measured[0].op, measured[0].device
-    names = sorted({name for each in measured for name in each.examples[0]})
+    names = sorted({name for each in measured for row in each.examples[0] for name in row})
     columns = tuple(dict.fromkeys([*(base.columns if base else ()), *names]))
 
-    def fit(part: Sequence[Measured], labels: list[np.ndarray], start: Trees | None, count: int) -> Trees:
-        rows = np.concatenate([as_rows(each.examples[0], columns) for each in part])
-        weights = np.concatenate(list(map(_weights, part)))
-        return _boosted(rows, np.log(np.concatenate(labels)), weights, start, count, seed)
+    rows = {each: as_rows(each.examples[0], columns) for each in measured}
 
-    over_floor = [each.examples[1] / floor_us(op, each.workload, device) for each in measured]
-    time, lead = (base.time, base.lead) if base else (None, None)
-    time = fit(measured, over_floor, time, _TIME_TREES)
-    if raced := [each for each in measured if each.verdict]:
-        lead = fit(raced, [rival_us(each) / each.examples[1] for each in raced], lead, _LEAD_TREES)
+    def corrected(known: tuple[Network, ...], labels: dict[Measured, np.ndarray], sign: int) -> tuple[Network, ...]:
+        """`sign` is 1 if the labels rise with the time, and else -1."""
+        shapes = [
+            Examples(rows[each], np.log(own) - predict_sum(known, rows[each]), each.weights, sign * each.is_hopeless)
+            for each, own in labels.items()
+        ]
+        return (*known, fit_network(shapes, seed)) if shapes else known
+
+    time, slowdown, lead = (base.time, base.slowdown, base.lead) if base else ((), None, ())
+    time = corrected(time, {each: each.examples[1] / floor_us(op, each.workload, device) for each in measured}, 1)
+    raced = [each for each in measured if each.verdict and with_lead]
+    lead = corrected(lead, {each: rival_us(each) / each.examples[1] for each in raced}, -1)
+    parts = [(rows[each], np.log(each.examples[1] / each.best_us), each.weights) for each in measured]
+    matrix, labels, weights = map(np.concatenate, zip(*parts, strict=True))
+    slowdown = fit_trees(matrix, labels, weights, slowdown, _TREES, seed)
     won = [(each.workload.shape, each.winners) for each in measured]
     if base:
         inherited = ([config_key(base.configs[at]) for at in places] for places in base.winners)
@@ -105,6 +120,7 @@ def fit_predictor(measured: Sequence[Measured], base: Predictor | None = None, s
         device,
         columns,
         time,
+        slowdown,
         lead,
         configs=tuple(map(dict, place)),
         shapes=tuple(shape for shape, _ in won),
@@ -134,42 +150,9 @@ def _as_retimed(run: Run) -> Run:
     return replace(run, trials=tuple(replace(t, time_us=t.time_us and t.time_us * scale) for t in run.trials))
 
 
-def _weights(measured: Measured) -> np.ndarray:
-    """Only the order near the top decides a choice, so fast configs weigh more."""
-    return 0.05 + (measured.best_us / measured.examples[1]) ** 4
-
-
 def _host_us(verdicts: Sequence[Schedule]) -> tuple[float, float] | None:
     pairs = [
         (each.host_us, each.rival.host_us) for each in verdicts if each.host_us and each.rival and each.rival.host_us
     ]
     ours, theirs = np.median(pairs or [(0, 0)], axis=0).tolist()
     return (round(ours, 1), round(theirs, 1)) if pairs else None
-
-
-def _boosted(
-    rows: np.ndarray, labels: np.ndarray, weights: np.ndarray, start: Trees | None, count: int, seed: int
-) -> Trees:
-    left = labels - (start.predict(rows) if start else 0)
-    offset = np.average(left, weights=weights)
-    data = xgboost.QuantileDMatrix(rows, left - offset, weight=weights, max_bin=64, nthread=1)
-    booster = xgboost.train(_SETTINGS | {"max_bin": 64, "seed": seed}, data, count)
-    trees = _as_arrays(json.loads(booster.save_raw("json"))["learner"]["gradient_booster"]["model"]["trees"])
-    trees.leaves[0] += offset
-    return start + trees if start else trees
-
-
-def _as_arrays(trees: Sequence[dict]) -> Trees:
-    tests, thresholds = np.zeros((len(trees), INNER_NODES), np.intp), np.zeros((len(trees), INNER_NODES), np.float32)
-    leaves = np.zeros((len(trees), INNER_NODES + 1), np.float32)
-    for at, tree in enumerate(trees):
-        theirs = [0]  # XGBoost's number for each of our nodes. A leaf that comes early stands for all below it.
-        for ours in range(INNER_NODES):
-            node = theirs[ours]
-            if tree["left_children"][node] < 0:
-                theirs += [node, node]
-                continue
-            theirs += [tree["left_children"][node], tree["right_children"][node]]
-            tests[at, ours], thresholds[at, ours] = tree["split_indices"][node], tree["split_conditions"][node]
-        leaves[at] = [tree["split_conditions"][node] for node in theirs[INNER_NODES:]]
-    return Trees(tests, thresholds, leaves)

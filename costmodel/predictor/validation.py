@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+from threadpoolctl import threadpool_limits
+
 from costmodel.predictor.training import Measured, fit_predictor
 from space.knobs import config_key
 from space.select.predictor import HeldOut, Predictor
@@ -15,7 +17,7 @@ from space.select.predictor import HeldOut, Predictor
 FEWEST_SHAPES = 5  # for a predictor
 _FOLDS = 6
 _FEWEST_CONFIGS = 6  # that were timed on a shape, for their best to be a yardstick
-_WORTH_CHOOSING = 0.01  # the mean loss that the trees must save, against the operator's default
+_WORTH_CHOOSING = 0.01  # the mean loss that the models must save, against the operator's default
 _WORST = 10.0  # the loss of a config that failed
 
 
@@ -24,20 +26,22 @@ def validated_predictor(measured: Sequence[Measured], base: Predictor | None = N
     shapes = list(dict.fromkeys(map(_visible, measured)))  # those that differ only in traits are held out together
     if len(shapes) < FEWEST_SHAPES:
         return None
-    fold_of, whole = {shape: at % _FOLDS for at, shape in enumerate(shapes)}, fit_predictor(measured, base, seed)
+    fold_of = {shape: at % _FOLDS for at, shape in enumerate(shapes)}
 
     def without(fold: int) -> list[tuple[HeldOut | None, HeldOut | None]]:
-        predictor = fit_predictor([each for each in measured if fold_of[_visible(each)] != fold], base, seed)
+        others = [each for each in measured if fold_of[_visible(each)] != fold]
+        predictor = fit_predictor(others, base, seed, with_lead=False)
         by_default = replace(predictor, follows_default=True)
         held = [each for each in measured if fold_of[_visible(each)] == fold]
         return [(assess(predictor, each), assess(by_default, each)) for each in held]
 
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with threadpool_limits(1, "blas"), ThreadPoolExecutor(os.cpu_count()) as pool:  # the products are small
+        whole = pool.submit(fit_predictor, measured, base, seed)
         pairs = [pair for part in pool.map(without, sorted(set(fold_of.values()))) for pair in part]
     saved = [default.loss - own.loss for own, default in pairs if own and default]
     follows_default = 2 * len(saved) >= len(pairs) and statistics.mean(saved) < _WORTH_CHOOSING
     cases = (default if follows_default else own for own, default in pairs)
-    return replace(whole, held_out=tuple(filter(None, cases)), follows_default=follows_default)
+    return replace(whole.result(), held_out=tuple(filter(None, cases)), follows_default=follows_default)
 
 
 def assess(predictor: Predictor, measured: Measured) -> HeldOut | None:

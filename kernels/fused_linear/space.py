@@ -259,10 +259,15 @@ def features(workload: Workload, device: Device, config: Config) -> dict[str, fl
     t, total, units = tiling(workload, device, config), work(workload), device.units or 64
     in_flight = t.stage_bytes * max(1, int(config.get("num_stages", 1)) - 1)
     registers = 40 + t.held * (1 if t.shared else 0.75)
+    _, n, k, item = sizes(workload)
+    load_bytes = math.gcd(16, item * (n if workload.shape["layout"] == "nn" else k))
+    needed = 40 + t.held * (1 if t.shared else item / 4 + 2 * item / load_bytes)  # narrow loads need more addresses
     busiest = math.ceil(t.pieces / units) * t.steps * t.columns * int(config["BLOCK_K"]) * int(config.get("BLOCK_M", 1))
     return streaming_features(device, total.bytes, t.pieces, t.threads, registers, in_flight, t.steps) | {
         "useful_share": total.flops / (2 * busiest * units),
         "loads_over_need": t.pieces * t.steps * t.stage_bytes / total.bytes,
+        "load_bytes": load_bytes,
+        "register_pressure": needed / (int(config.get("maxnreg", 0)) or min(255, 65536 // t.threads)),
         "holds_loads_back": not (t.shared or config.get("maxnreg")),
         "prefetched_share": min(1.0, int(config.get("PREFETCH", 0)) * 1024 * t.pieces / total.bytes),
         "shared_share": t.shared / ((device.shared_kb or 64) * 1024),

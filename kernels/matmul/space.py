@@ -243,11 +243,10 @@ def _team_guesses(workload: Workload, device: Device) -> Iterator[Config]:
             "GROUP": 8 if m > 256 else 4, "PERSIST": int(tiles > device.units), "HALVES": False, "num_stages": 3,
             "num_warps": block_m // 16, "STAGGER": 0, "EARLY": early,
         })  # fmt: skip
-    for wish in sorted(wishes, key=lambda config: tiling(workload, device, config).traffic):
-        deep = (
-            wish | {"HALVES": halves, "num_stages": stages} for stages in range(10, 2, -1) for halves in (False, True)
-        )
-        yield from itertools.islice(filter(valid.__contains__, deep), 1)
+    for t, wish in sorted(((tiling(workload, device, each), each) for each in wishes), key=lambda p: p[0].traffic):
+        depths = range(min(10, device.shared_kb * 1024 // t.stage_bytes), 2, -1)
+        deep = (wish | {"HALVES": halves, "num_stages": stages} for stages in depths for halves in (False, True))
+        yield from () if valid.misfit(wish) else itertools.islice(filter(None, map(valid.adapted, deep)), 1)
 
 
 def default(workload: Workload, device: Device) -> Config:
@@ -268,9 +267,29 @@ def default(workload: Workload, device: Device) -> Config:
     return valid.nearest_valid(wish | {"num_warps": 8 if block_m * block_n > 128 * 64 else 4})
 
 
+def _load_bytes(workload: Workload) -> int:
+    """What a thread can load at once. With less than 16, the tensor memory accelerator cannot address the operands."""
+    (_, m, n, k), (a, b) = product_sizes(workload), list(str(workload.shape["layout"]))
+    item = dtype_bytes(str(workload.shape["dtype"]))
+    return math.gcd(16, item * (m if a == "t" and m > 1 else k), item * (k if b == "t" else n))
+
+
 def features(workload: Workload, device: Device, config: Config) -> dict[str, float]:
+    (batch, m, n, k), item = product_sizes(workload), dtype_bytes(str(workload.shape["dtype"]))
+    rows, columns = int(config.get("BLOCK_M", 1)), int(config["BLOCK_N"])
+    tiles, total = batch * -(-m // rows) * -(-n // columns), work(workload)
+    common = {
+        "load_bytes": _load_bytes(workload),
+        "tile_fill": batch * m * n / (tiles * rows * columns),
+        "all_loads_over_need": tiles * (min(rows, m) + min(columns, n)) * k * item / total.bytes,
+        "rows_of_tiles": -(-m // rows),
+    }
     if config["variant"] in _FUSED and (fused := _as_fused(workload, device)):
-        return FUSED.features(fused, device, config)
+        return FUSED.features(fused, device, config) | common
+    return _tile_features(workload, device, config) | common
+
+
+def _tile_features(workload: Workload, device: Device, config: Config) -> dict[str, float]:
     t, total, (batch, m, n, _) = tiling(workload, device, config), work(workload), product_sizes(workload)
     block_m, block_k = int(config["BLOCK_M"]), int(config["BLOCK_K"])
     units, registers = device.units or 64, min(255, t.sums + 48)
@@ -280,6 +299,9 @@ def features(workload: Workload, device: Device, config: Config) -> dict[str, fl
         1, min((device.shared_kb or 64) * 1024 // t.shared, 65536 // (registers * t.threads))
     )
     turns = math.ceil(t.pieces / units)  # of the busiest multiprocessor
+    load_bytes = _load_bytes(workload)
+    by_tma = config["variant"] != "plain" and load_bytes == 16
+    held = 0 if by_tma else t.stage_bytes / t.threads * (2 / load_bytes + (load_bytes < 4) / 2)  # addresses and values
     step_flops = 2 * block_m * sum(t.parts) * block_k
     busiest_flops, busiest_bytes = (turns * t.steps * each for each in (step_flops, t.stage_bytes))
     return {
@@ -288,7 +310,10 @@ def features(workload: Workload, device: Device, config: Config) -> dict[str, fl
         "loads_over_need": busiest_bytes * units / total.bytes,
         "shared_traffic_over_flops": t.traffic * units / total.flops,
         "shared_traffic_over_need": t.traffic * units / total.bytes,
-        "rows_of_tiles": -(-m // block_m),
+        "by_tma": by_tma,
+        "stores_by_tma": by_tma and bool(config.get("TMA_STORE", True)) and n % 8 == 0,
+        "loads_per_thread": 0 if by_tma else t.stage_bytes / (load_bytes * t.threads),
+        "register_pressure": (40 + t.sums + held) / min(255, 65536 // t.threads),
         "flops_per_byte": total.flops / total.bytes,
         "tile_flops_per_byte": busiest_flops / busiest_bytes,
         "resident": resident,

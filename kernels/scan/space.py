@@ -156,7 +156,8 @@ def default(workload: Workload, device: Device) -> Config:
         across, variant = max(1, 1024 // block), "rows"
     else:
         across, variant = min(next_power_of_two(inner), 64), "strided"
-        block = 2048 // across
+        block = min(next_power_of_two(length), 2048 // across)
+        across = max(across, 512 // block)  # short lines still fill a tile
     programs = -(-workload.size("rows") * inner // across)
     if programs < 2 * device.units and length > 4 * block:
         variant = str(valid.knobs[0].values[-1])
@@ -189,6 +190,9 @@ def features(workload: Workload, device: Device, config: Config) -> dict[str, fl
         "tile_fill": fill,
         "segment_bytes": contiguous * item,
         "splits": g.splits,
+        "elements_per_thread": g.tile / g.threads,
+        "programs_over_floor": g.programs / (device.units or 64) / (common["floor_us"] + 2),
+        "totals_over_tile": g.splits / (g.steps * int(config["BLOCK"])) if config["variant"] == "passes" else 0,
         "window_bytes": window * g.tile * item,
         "warps_along_line": g.threads / device.warp_size / int(config.get("LINES", 1)),
     }

@@ -47,7 +47,7 @@ class Explorer:
         rng, predictor = random.Random(str(workload)), self._predictor
         logs = np.array([rng.gauss(0, _DOUBT) for _ in configs])
         if predictor and configs:
-            logs += predictor.time.predict(predictor.rows(workload, self._device, configs))
+            logs += predictor.log_times(predictor.rows(workload, self._device, configs))[0]
         return [configs[at] for at in np.argsort(logs)[:_NEW]]
 
 

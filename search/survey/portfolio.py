@@ -21,8 +21,8 @@ def choose_portfolio(predictor: Predictor, workloads: Sequence[Workload], device
     costs = np.full((len(pool), min(len(workloads), _SHAPES_TO_SUIT)), np.log(_UNSUITED))
     for column, workload in zip(costs.T, workloads, strict=False):
         space = op.space(workload, device)
-        if valid := {at: config for at, config in enumerate(map(space.complete, pool)) if config in space}:
-            logs = predictor.time.predict(predictor.rows(workload, device, list(valid.values())))
+        if valid := {at: config for at, config in enumerate(map(space.adapted, pool)) if config}:
+            (logs,) = predictor.log_times(predictor.rows(workload, device, list(valid.values())))
             column[list(valid)] = np.minimum(logs - logs.min(), np.log(_UNSUITED))
     return [pool[at] for at in greedy_cover(costs)[:_PORTFOLIO]]
 

@@ -120,8 +120,8 @@ class Survey:
             prediction = self.predictor.predict(op.visible(workload.shape), device)
         predicted = [estimate.config for estimate in prediction.estimates[:_GUESSES]] if prediction else []
         guesses = [op.default(workload, device), *itertools.islice(op.promising(workload, device), _GUESSES)]
-        configs = map(space.complete, [*predicted, *guesses, *portfolio])
-        return list({config_key(config): config for config in configs if config in space}.values())
+        configs = filter(None, map(space.adapted, [*predicted, *guesses, *portfolio]))
+        return list({config_key(config): config for config in configs}.values())
 
     def _shortfall(self, run: Run) -> float:
         """How far its best config is from the hardware's limit, and from PyTorch."""

@@ -89,4 +89,4 @@ def expected_loss(cases: Sequence[tuple[float, float]], apart: float) -> float |
     if apart == 0 or not cases or apart > 1.5 * max(far for far, _ in cases):
         return None if apart else 0.0
     similar = sorted(cases, key=lambda case: abs(case[0] - apart))[:_SIMILAR_CASES]
-    return statistics.mean(loss for _, loss in similar) * min(1.0, apart / statistics.mean(far for far, _ in similar))
+    return statistics.fmean(loss for _, loss in similar) * min(1.0, apart / statistics.fmean(far for far, _ in similar))

@@ -1,33 +1,38 @@
 """The model that chooses for a shape that was never tuned. It predicts each candidate's time, and PyTorch's.
 
-The candidates are the operator's default and the configs that won on the nearest measured shapes. So the trees only
-compare configs that are known to be good, and a program that meets many shapes compiles few binaries.
+The candidates are the operator's own guesses and the configs that won on the nearest measured shapes. So it only
+compares configs that are known to be good, and a program that meets many shapes compiles few binaries.
 """
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
 
 from space.device import Device
 from space.errors import InputError
-from space.features import Table, featurize, to_matrix
 from space.knobs import Config, ConfigKey, config_key
+from space.select.network import MISSING, Network, predict_sum
 from space.select.trees import Trees
-from space.task import Tunable, possible_workload
+from space.task import Tunable
 from space.workload import Shape, Workload, coordinates
 
-_CANDIDATES, _FEW_SHAPES = 12, 100  # with fewer shapes, the nearest ones say little, and it takes twice the candidates
+_GUESSES = 4  # of the operator's own, among the candidates
+_CANDIDATES, _FEW_SHAPES = 16, 100  # with fewer shapes, the nearest ones say little, and it takes more candidates
+_TREES_SAY = 0.35  # their weight in the ranking
 _TRAIT_CASES = 3  # the commonest ones
-_MISSING = -1e30
-_LAUNCH_US, _FLOPS_PER_UNIT_US = 2.0, 6e6  # orders of magnitude: the trees learn the rest
+_LAUNCH_US, _FLOPS_PER_UNIT_US = 2.0, 6e6  # orders of magnitude: the networks learn the rest
+
+Row = dict[str, float]
 
 
 class HeldOut(NamedTuple):
@@ -52,20 +57,21 @@ class Prediction(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Predictor:
-    """Of one operator on one GPU. Both sets of trees give logarithms."""
+    """Of one operator on one GPU. All its models give logarithms."""
 
     op: Tunable
     device: Device
     columns: tuple[str, ...]
-    time: Trees  # a config's time over `floor_us`
-    lead: Trees | None  # PyTorch's time over a config's
+    time: tuple[Network, ...]  # their sum is a config's time over `floor_us`. Each corrects those before it
+    slowdown: Trees  # a config's time over that of the shape's best
+    lead: tuple[Network, ...]  # likewise, PyTorch's time over a config's. There are none if it was never timed
     configs: tuple[Config, ...]
     shapes: tuple[Shape, ...]
     winners: tuple[tuple[int, ...], ...]  # for each shape, the places of its fastest configs
     kernel_hashes: frozenset[str | None]
     host_us: tuple[float, float] | None = None  # of an eager call: ours and PyTorch's
     held_out: tuple[HeldOut, ...] = ()
-    follows_default: bool = False  # on the held-out shapes, the trees chose no better than the operator's default
+    follows_default: bool = False  # on the held-out shapes, the models chose no better than the operator's default
     fingerprint: str = ""  # of what it was trained from
     file: str | None = None
 
@@ -78,20 +84,30 @@ class Predictor:
             configs = self._candidates(workloads[0], device, [*configs, *also], np.argsort(apart, kind="stable"))
         if not configs:
             return None
-        rows = np.concatenate([self.rows(each, device, configs) for each in workloads])
-        logs = self.time.predict(rows).reshape(len(workloads), -1)
+        rows = as_rows(time_features(op, workloads, device, configs), self.columns)
+        logs = self.log_times(rows, len(workloads))
         # The host cannot see the data, so the best choice is the one whose worst loss over the traits is least.
         order = np.argsort((logs - logs.min(1, keepdims=True)).max(0), kind="stable")
         times = np.exp(logs[0]) * floor_us(op, workloads[0], device)
-        leads = np.exp(self.lead.predict(rows[: len(configs)])) if self.lead else None
+        leads = np.exp(predict_sum(self.lead, rows[: len(configs)])) if self.lead else None
         estimates = (
             Estimate(configs[at], round(float(times[at]), 2), None if leads is None else float(leads[at]))
             for at in order
         )
         return Prediction(tuple(estimates), round(float(apart.min()), 3))
 
+    def log_times(self, rows: np.ndarray, workloads: int = 1) -> np.ndarray:
+        """Over `floor_us`, as [workloads, configs].
+
+        The networks know best how long a shape takes. They and the trees make different mistakes in ranking its
+        configs, so both do that.
+        """
+        times = predict_sum(self.time, rows).reshape(workloads, -1)
+        order = (1 - _TREES_SAY) * times + _TREES_SAY * self.slowdown.predict(rows).reshape(workloads, -1)
+        return order + np.take_along_axis(times - order, order.argmin(1, keepdims=True), 1)
+
     def rows(self, workload: Workload, device: Device, configs: Sequence[Config]) -> np.ndarray:
-        return as_rows(time_features(self.op, workload, device, configs), self.columns)
+        return as_rows(time_features(self.op, [workload], device, configs), self.columns)
 
     def has_seen(self, config: Config) -> bool:
         """Whether it was trained on the kernel that `config` runs, as that is now."""
@@ -109,10 +125,12 @@ class Predictor:
 
     def _candidates(self, workload: Workload, device: Device, first: list[Config], nearest: np.ndarray) -> list[Config]:
         space, found = self.op.space(workload, device), dict[ConfigKey, Config]()
-        wanted = _CANDIDATES * (2 if len(self.shapes) < _FEW_SHAPES else 1)
-        places = dict.fromkeys(at for near in nearest[: 2 * wanted] for at in self.winners[near])
-        for config in map(space.complete, [*first, *(self.configs[at] for at in places)][: 3 * wanted]):
-            if (key := config_key(config)) not in found and config in space and self.has_seen(config):
+        wanted = _CANDIDATES + 8 * (len(self.shapes) < _FEW_SHAPES)
+        places = dict.fromkeys(at for near in nearest[: 3 * wanted].tolist() for at in self.winners[near])
+        guesses = itertools.islice(self.op.promising(workload, device), _GUESSES)
+        offered = itertools.chain(first, guesses, map(self.configs.__getitem__, places))
+        for config in filter(None, map(space.adapted, itertools.islice(offered, 3 * wanted))):
+            if (key := config_key(config)) not in found and self.has_seen(config):
                 found[key] = config
             if len(found) == wanted:
                 break
@@ -121,10 +139,10 @@ class Predictor:
     def _with_traits(self, shape: Shape) -> Iterator[Workload]:
         """The shape with the data that a shape has by default, and then with other kinds that were measured."""
         yield (plain := self.op.workload(shape))
-        for traits in self._traits:
+        for traits in (each for each in self._traits if not each.items() <= plain.shape.items()):
             with contextlib.suppress(InputError):  # this shape cannot have them
-                if not traits.items() <= plain.shape.items():
-                    yield possible_workload(self.op, {**shape, **traits})
+                self.op.work(workload := Workload(plain.op, {**plain.shape, **traits}))
+                yield workload
 
     @cached_property
     def _traits(self) -> list[Shape]:
@@ -144,14 +162,23 @@ def floor_us(op: Tunable, workload: Workload, device: Device) -> float:
     return _LAUNCH_US + memory_us + work.flops / ((device.units or 64) * _FLOPS_PER_UNIT_US)
 
 
-def time_features(op: Tunable, workload: Workload, device: Device, configs: Sequence[Config]) -> Table:
-    """The search's features, and what a time depends on besides: the amount of work, and each size's alignment."""
-    work, sizes = op.work(workload), {f.name: workload.size(f.name) for f in op.fields if f.is_size}
-    facts = {"floor_us": floor_us(op, workload, device), "flops_per_byte": work.flops / max(work.bytes, 1)}
-    facts |= {f"aligned.{name}": math.gcd(size, 128) for name, size in sizes.items()}
-    columns = np.repeat(np.array(list(facts.values()), np.float32)[:, None], len(configs), 1)
-    return featurize(op, workload, device, configs) | dict(zip(facts, columns, strict=True))
+def time_features(op: Tunable, workloads: Sequence[Workload], device: Device, configs: Sequence[Config]) -> list[Row]:
+    """For each workload and then each config: the knobs, the shape with its sizes' alignment, and the work."""
+    knobs, rows = [_as_numbers(config) for config in configs], []
+    for workload in workloads:
+        work, shared = op.work(workload), _as_numbers(workload.shape, "shape.")
+        shared |= {f"aligned.{f.name}": math.gcd(workload.size(f.name), 128) for f in op.fields if f.is_size}
+        shared |= {"shape.floor_us": floor_us(op, workload, device), "shape.intensity": work.flops / max(work.bytes, 1)}
+        rows += [{**shared, **op.features(workload, device, c), **own} for c, own in zip(configs, knobs, strict=True)]
+    return rows
 
 
-def as_rows(table: Table, columns: Sequence[str]) -> np.ndarray:
-    return np.fmax(to_matrix(table, columns), np.float32(_MISSING))
+def as_rows(rows: Sequence[Row], columns: Sequence[str]) -> np.ndarray:
+    blank = {name: 0.0 if "=" in name else math.nan for name in columns}
+    values = itertools.chain.from_iterable(map(itemgetter(*columns), (blank | row for row in rows)))
+    return np.fmax(np.fromiter(values, np.float32).reshape(len(rows), len(columns)), MISSING)
+
+
+def _as_numbers(values: Config, prefix: str = "") -> Row:
+    """A text becomes a column of its own."""
+    return dict((f"{prefix}{k}={v}", 1) if isinstance(v, str) else (prefix + k, v) for k, v in values.items())

@@ -15,6 +15,7 @@ from space.device import Device
 from space.errors import InputError
 from space.formats.files import check_format, parse_json, read_bytes, take_values, write_atomically
 from space.schedule import device_from_json
+from space.select.network import Network
 from space.select.predictor import HeldOut, Predictor
 from space.select.trees import Trees
 from space.task import Tunable
@@ -29,7 +30,8 @@ def save_predictor(predictor: Predictor, path: Path) -> None:
     document = {"format": FORMAT, "op": predictor.op.name, "device": asdict(predictor.device)}
     document |= {name: getattr(predictor, name) for name in plain}
     document["kernel_hashes"] = sorted(predictor.kernel_hashes, key=str)
-    document |= {"time": predictor.time.to_json(), "lead": predictor.lead and predictor.lead.to_json()}
+    document |= {name: [each.to_json() for each in getattr(predictor, name)] for name in ("time", "lead")}
+    document["slowdown"] = predictor.slowdown.to_json()
     write_atomically(path, gzip.compress(json.dumps(document).encode(), mtime=0))
 
 
@@ -42,8 +44,9 @@ def load_predictor(op: Tunable, path: Path) -> Predictor:
             op,
             device_from_json(document["device"]),
             tuple(document["columns"]),
-            Trees.from_json(document["time"]),
-            Trees.from_json(document["lead"]) if document["lead"] else None,
+            tuple(map(Network.from_json, document["time"])),
+            Trees.from_json(document["slowdown"]),
+            tuple(map(Network.from_json, document["lead"])),
             tuple(take_values({"config": each}, "config") for each in document["configs"]),
             tuple(take_values({"shape": each}, "shape") for each in document["shapes"]),
             tuple(map(tuple, document["winners"])),
@@ -64,11 +67,13 @@ def load_predictor(op: Tunable, path: Path) -> Predictor:
 def _is_consistent(predictor: Predictor) -> bool:
     points = [coordinates(predictor.op.fields, shape) for shape in predictor.shapes]
     places = (place for own in predictor.winners for place in own)
+    models: list[Network | Trees] = [*predictor.time, predictor.slowdown, *predictor.lead]
     return (
         0 < len(points) == len(predictor.winners)
         and all(type(place) is int and 0 <= place < len(predictor.configs) for place in places)
         and all(type(name) is str for name in predictor.columns)
-        and all(trees.is_valid(len(predictor.columns)) for trees in (predictor.time, predictor.lead) if trees)
+        and bool(predictor.time)
+        and all(model.is_valid(len(predictor.columns)) for model in models)
         and bool(np.isfinite(predictor.held_out).all())
     )
 

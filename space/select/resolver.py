@@ -221,7 +221,7 @@ class Resolver(Reasons):
         if not (self.op.has_fallback and decision.time_us and rival and rival.name == "torch"):
             return None
         if decision.source == "predicted" and (predictor := self.predictor):
-            # The trees learned mostly from searched configs, and a guess is slower than those by its usual loss.
+            # The model learned mostly from searched configs, and a guess is slower than those by its usual loss.
             host_us = predictor.host_us if is_near and predictor.device.same_model(self.device) else None
             return _Race(decision.time_us * (1 + (predictor.mean_loss or 0)), rival.time_us, 1.0, host_us)
         if not (schedule and decision.source in ("tuned", "nearest") and is_near):

@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 from costmodel.history import find_gpu_logs
-from costmodel.predictor import training
+from costmodel.predictor import boosting
 from costmodel.predictor.build import correct
+from costmodel.predictor.networks import Examples, fit_network
 from costmodel.predictor.training import fit_predictor, measured_workloads
 from costmodel.predictor.validation import assess, validated_predictor
 from costmodel.runlog import SURVEY, Run, Setup, Trial, user_runs, write_packed
@@ -139,7 +140,7 @@ def test_another_architecture_is_told_to_calibrate_which_corrects_the_model(pred
     assert "calibrate" not in decide(corrected, tmp_path, 3 << 17, A100).reason
 
 
-def test_the_rule_chooses_where_the_trees_do_no_better():
+def test_the_rule_chooses_where_the_models_do_no_better():
     workloads = list(itertools.islice(drawn_workloads(TOY, ""), 8))
     default, configs = TOY.default(workloads[0], H200), [{"BLOCK": block} for block in BLOCKS]
     runs = [run_of(TOY, each, H200, lambda config: 5 + (config != default), configs) for each in workloads]
@@ -163,7 +164,14 @@ def test_a_file_that_is_foreign_or_does_not_hold_together_is_skipped(tmp_path, c
     save_predictor(fit_predictor(surveyed(5)), path := tmp_path / "p.json.gz")
     whole = json.loads(gzip.decompress(path.read_bytes()))
     changes = [{"op": "scan"}, {"shapes": []}, {"configs": [[1]]}, {"winners": [[99]] * 5}, {"host_us": "fast"}]
-    changes += [{"held_out": [["near", 0, 0, True]]}, {"columns": ["one"]}, {"lead": whole["lead"] | {"leaves": []}}]
+    changes += [
+        {"held_out": [["near", 0, 0, True]]},
+        {"columns": ["one"]},
+        {"slowdown": whole["slowdown"] | {"leaves": []}},
+    ]
+    (network,) = whole["lead"]
+    changes += [{"time": []}, {"lead": [network | {"weights": network["weights"][::-1]}]}]
+    changes += [{"time": [network | {"scaling": [[0] * len(whole["columns"])] * 5}]}]
     for document in (whole, [], *(whole | change for change in changes)):
         path.write_bytes(gzip.compress(json.dumps(document).encode(), 1))
         decision = Resolver(Database(TOY, (), [path]), {"n": 1 << 20}, H200).best_kernel()
@@ -183,9 +191,22 @@ def test_the_arrays_predict_what_xgboost_does():
     labels, weights = np.sin(rows[:, 0]) + rows[:, 1] * (rows[:, 2] > 0), np.ones(300)
     labels -= labels.mean()
     data = xgboost.QuantileDMatrix(rows, labels, weight=weights, max_bin=64, nthread=1)
-    expected = xgboost.train(training._SETTINGS | {"max_bin": 64, "seed": 0}, data, 9).inplace_predict(rows + 0.1)
-    ours = training._boosted(rows, labels, weights, None, 9, 0).predict(rows + np.float32(0.1))
+    expected = xgboost.train(boosting._SETTINGS | {"max_bin": 64, "seed": 0}, data, 9).inplace_predict(rows + 0.1)
+    ours = boosting.fit_trees(rows, labels, weights, None, 9, 0).predict(rows + np.float32(0.1))
     np.testing.assert_allclose(ours, expected, atol=1e-4)
+
+
+def test_a_network_follows_a_curve_keeps_to_open_ends_and_stays_bounded_far_outside():
+    sizes = np.geomspace(1, 1e4, 40, dtype=np.float32)
+    rows = [np.array([[size, knob, 0.1] for knob in (1, 2, 3)], np.float32) for size in sizes]
+    truth = [np.log(each[:, 0]) / 5 + each[:, 1] / 2 for each in rows]
+    ends = np.array([0, 0, 1])  # the third config is only known to be slower than the first
+    shapes = [Examples(each, own[[0, 1, 0]], np.ones(3), ends) for each, own in zip(rows, truth, strict=True)]
+    network = fit_network(shapes[::2], 0)
+    for each, own in zip(rows[1:-1:2], truth[1:-1:2], strict=True):
+        first, second, third = network.predict(each)
+        assert [first, second] == pytest.approx(own[:2], abs=0.05) and third > second
+    assert network.predict(np.array([[1e12, 1, 7, 9]], np.float32)) == pytest.approx(network.predict(rows[-2][:1]))
 
 
 def test_a_portfolio_starts_with_the_configs_that_cover_most(predictor):
