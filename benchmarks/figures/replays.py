@@ -1,8 +1,9 @@
 """Figures that come from looking up recorded times."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import mean
+from statistics import mean, median
 from typing import Any
 
 from benchmarks import raw
@@ -17,12 +18,13 @@ def held_out() -> str:
     rows = []
     for predictor in (each for name in operator_names() for each in shipped_predictors(find_operator(name))):
         cases, chooser = predictor.held_out, "rule" if predictor.follows_default else "model"
-        losses = (f"{summary([case.loss for case in cases]):.1%}" for summary in (mean, max))
+        losses = sorted(case.loss for case in cases)
+        shares = (f"{share:.1%}" for share in (median(losses), mean(losses), losses[math.ceil(0.95 * len(cases)) - 1]))
         timed = f"{sum(case.first_choice for case in cases)} of {len(cases)}"
-        names = predictor.op.name, short(predictor.device.name)
-        rows.append((*names, chooser, timed, *losses, f"{predictor.time_error:.0%}"))
-    header = "operator (replay)", "GPU", "chosen by", "choices with a recorded time", "mean loss", "worst"
-    return table((*header, "four in five times are within"), rows)
+        names = predictor.op.name, short(predictor.device.name), len(predictor.shapes)
+        rows.append((*names, chooser, timed, *shares, f"{predictor.time_error:.0%}"))
+    header = "operator (replay)", "GPU", "workloads learned from", "chosen by", "choices with a recorded time"
+    return table((*header, "median loss", "mean", "95th percentile", "four in five times are within"), rows)
 
 
 def calibration(folder: Path) -> str:
