@@ -11,7 +11,7 @@ from pathlib import Path
 from costmodel.history import GpuLogs
 from costmodel.predictor.boosting import fit_trees
 from costmodel.predictor.networks import fit_network
-from costmodel.predictor.training import fit_predictor, measured_workloads
+from costmodel.predictor.training import Measured, fit_predictor, measured_workloads
 from costmodel.predictor.validation import FEWEST_SHAPES, assess, validated_predictor
 from costmodel.runlog import SHIPPED, read_runs
 from space.kernel_hash import files_hash
@@ -82,13 +82,13 @@ def fingerprint(op: Tunable, gpu_logs: GpuLogs) -> str:
 
 
 def _build_shipped(op: Tunable, all_logs: Sequence[GpuLogs], seed: int) -> None:
-    built: list[Predictor] = []
+    built: dict[Predictor, list[Measured]] = {}
     for gpu_logs in sorted(all_logs, key=lambda each: -len({log.workload for log in each.summaries})):
         measured = measured_workloads(op, read_runs(gpu_logs.paths))
         base = best_predictor((each for each in built if len(each.shapes) > _FAR_MORE * len(measured)), gpu_logs.device)
-        if predictor := validated_predictor(measured, base, seed):
+        if predictor := validated_predictor(measured, base, seed, built[base] if base else ()):
             save_predictor(replace(predictor, fingerprint=fingerprint(op, gpu_logs)), _path(SHIPPED_MODELS, predictor))
-            built += [] if base else [predictor]
+            built |= {} if base else {predictor: measured}
 
 
 def _path(folder: Path, predictor: Predictor) -> Path:

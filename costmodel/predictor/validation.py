@@ -21,16 +21,24 @@ _WORTH_CHOOSING = 0.01  # the mean loss that the models must save, against the o
 _WORST = 10.0  # the loss of a config that failed
 
 
-def validated_predictor(measured: Sequence[Measured], base: Predictor | None = None, seed: int = 0) -> Predictor | None:
-    """Trained on all the workloads, with the results of holding each out. None if they are too few."""
+def validated_predictor(
+    measured: Sequence[Measured], base: Predictor | None = None, seed: int = 0, of_base: Sequence[Measured] = ()
+) -> Predictor | None:
+    """Trained on all the workloads, with the results of holding each out. None if they are too few.
+
+    `of_base` is what `base` has learned from. The shapes that it shares with these are then held out of it too.
+    """
     shapes = list(dict.fromkeys(map(_visible, measured)))  # those that differ only in traits are held out together
     if len(shapes) < FEWEST_SHAPES:
         return None
     fold_of = {shape: at % _FOLDS for at, shape in enumerate(shapes)}
 
+    unshared = [each for each in of_base if _visible(each) not in fold_of]
+    start = fit_predictor(unshared, seed=seed, with_lead=False) if unshared else base
+
     def without(fold: int) -> list[tuple[HeldOut | None, HeldOut | None]]:
         others = [each for each in measured if fold_of[_visible(each)] != fold]
-        predictor = fit_predictor(others, base, seed, with_lead=False)
+        predictor = fit_predictor(others, start, seed, with_lead=False)
         by_default = replace(predictor, follows_default=True)
         held = [each for each in measured if fold_of[_visible(each)] == fold]
         return [(assess(predictor, each), assess(by_default, each)) for each in held]
@@ -39,7 +47,9 @@ def validated_predictor(measured: Sequence[Measured], base: Predictor | None = N
         whole = pool.submit(fit_predictor, measured, base, seed)
         pairs = [pair for part in pool.map(without, sorted(set(fold_of.values()))) for pair in part]
     saved = [default.loss - own.loss for own, default in pairs if own and default]
-    follows_default = 2 * len(saved) >= len(pairs) and statistics.mean(saved) < _WORTH_CHOOSING
+    # What a like GPU has shown on many shapes, a few here do not overturn.
+    is_proven = base is not None and base.device.arch == measured[0].device.arch and not base.follows_default
+    follows_default = not is_proven and 2 * len(saved) >= len(pairs) and statistics.mean(saved) < _WORTH_CHOOSING
     cases = (default if follows_default else own for own, default in pairs)
     return replace(whole.result(), held_out=tuple(filter(None, cases)), follows_default=follows_default)
 
