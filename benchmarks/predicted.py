@@ -23,23 +23,32 @@ from costmodel.predictor.training import measured_workloads, rival_us
 from search.measure.gpu import Gpu
 from search.survey.shapes import drawn_workloads
 from search.survey.survey import Survey
+from space.device import Device
 from space.knobs import config_key
 from space.operator import Operator
 from space.registry import find_operator, operator_names
-from space.select.database import open_database
+from space.select.database import Database, open_database
+from space.select.decision import Decision
 from space.select.resolver import Resolver
+from space.workload import Workload
 
 TRIALS = 50
+
+
+def resolve(database: Database, workload: Workload, device: Device) -> tuple[Decision, float]:
+    """With the milliseconds that it took."""
+    began, shape = time.perf_counter(), database.op.visible(workload.shape)
+    decision = Resolver(database, shape, device, eager=False).resolve(lambda config: None)
+    return decision, (time.perf_counter() - began) * 1e3
 
 
 def measure(op: Operator, gpu: Gpu, shapes: int, searched: int, folder: Path) -> Iterator[dict[str, Any]]:
     database, device = open_database(op), gpu.device()
     survey = Survey(op, gpu, folder, database.predictor(device), cache(partial(current_models, op)))
     workloads = list(itertools.islice(drawn_workloads(op, "held out"), shapes))
+    resolved = {each: resolve(database, each, device) for each in workloads}  # before the compilers take the cores
     for at, run in enumerate(survey.run(workloads, searches=False)):
-        began, shape = time.perf_counter(), op.visible(run.workload.shape)
-        decision = Resolver(database, shape, device, eager=False).resolve(lambda config: None)
-        resolve_ms = (time.perf_counter() - began) * 1e3
+        decision, resolve_ms = resolved[run.workload]
         (timed,) = measured_workloads(op, [run])
         ran_us = timed.times.get(config_key(decision.config)) if decision.config else rival_us(timed)
         if ran_us is None:  # it was borrowed, and is not in the portfolio

@@ -42,7 +42,8 @@ def fit_network(shapes: Sequence[Examples], seed: int) -> Network:
     for step, batch in enumerate(_batches(shapes, steps, rng), 1):
         values = network.layers(scaled[batch.ravel()])
         errors = values[-1].reshape(_NETWORKS, *batch.shape) - labels[batch].astype(np.float32)
-        slopes = _slopes(errors * (errors * open_ends[batch] <= 0)).reshape(_NETWORKS, -1, 1)
+        counts = errors * open_ends[batch] <= 0
+        slopes = (_slopes(errors * counts) * counts).reshape(_NETWORKS, -1, 1)
         rate = _RATE * min(step / steps / _WARM_UP, (1 - step / steps) / (1 - _WARM_UP))
         for parameter, gradient, (mean, square) in zip(
             parameters, _gradients(network, values, slopes), moments, strict=True
