@@ -52,8 +52,9 @@ def earlier(folder: Path, name: str, gpu: str | None) -> dict[str, Any]:
 
 
 def _version(package: str) -> str:
-    """XGBoost is published under two names, and has one module."""
-    try:
+    """XGBoost may be tiletune's private copy, which is no installed package."""
+    if package != "xgboost":
         return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return __import__(package).__version__
+    from space.compat.xgboost_loader import xgboost
+
+    return xgboost.__version__

@@ -88,5 +88,5 @@ def expected_loss(cases: Sequence[tuple[float, float]], apart: float) -> float |
     """The mean loss of the left-out workloads whose nearest schedule was about as far. None far beyond them all."""
     if apart == 0 or not cases or apart > 1.5 * max(far for far, _ in cases):
         return None if apart else 0.0
-    similar = sorted(cases, key=lambda case: abs(case[0] - apart))[:_SIMILAR_CASES]
+    similar = sorted(cases, key=lambda case: abs(case[0] - apart))[: max(_SIMILAR_CASES, len(cases) // 5)]
     return statistics.fmean(loss for _, loss in similar) * min(1.0, apart / statistics.fmean(far for far, _ in similar))

@@ -28,6 +28,7 @@ from space.operator import Operator
 from space.registry import find_operator, operator_names
 from space.schedule import Rival, Schedule
 from space.select.database import Database, open_database
+from space.select.predictor import HeldOut
 from space.select.predictor_file import save_predictor
 from space.select.resolver import Resolver
 from space.select.store import predictor_folder, user_models
@@ -115,6 +116,12 @@ def test_a_decision_has_the_predicted_time_runner_up_rival_and_error(predictor, 
     assert decision.to_json()["evidence"] == "predicted" and "calibrate" not in decision.reason
     second = decide(predictor, tmp_path, 3 << 17, obstacle=lambda config: config == decision.config and "too large")
     assert second.config == decision.runner_up.config and "too large" in second.reason
+
+
+def test_a_prediction_promises_no_perfect_choice_at_a_shape_that_it_has_seen(predictor, tmp_path):
+    lossy = replace(predictor, held_out=(HeldOut(0.5, 0.1, 0, True),) * 9)
+    decision = decide(lossy, tmp_path, next(shape["n"] for shape in predictor.shapes if shape["n"] % 2 == 0))
+    assert (decision.distance, decision.expected_loss) == (0, 0.1)
 
 
 def test_pytorch_runs_where_it_is_predicted_faster_on_the_device_or_the_host(predictor, tmp_path):
