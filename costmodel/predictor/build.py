@@ -75,10 +75,8 @@ def shipped_predictors(op: Tunable) -> list[Predictor]:
 
 
 def fingerprint(op: Tunable, gpu_logs: GpuLogs) -> str:
-    code = (
-        Path(inspect.getfile(step)) for step in (Predictor, fit_predictor, fit_network, fit_trees, validated_predictor)
-    )
-    return gpu_logs.fingerprint(op) + files_hash(code)
+    steps = Predictor, fit_predictor, fit_network, fit_trees, validated_predictor
+    return gpu_logs.fingerprint(op) + files_hash(Path(inspect.getfile(step)) for step in steps)
 
 
 def _build_shipped(op: Tunable, all_logs: Sequence[GpuLogs], seed: int) -> None:

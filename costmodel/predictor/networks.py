@@ -31,10 +31,8 @@ class Examples(NamedTuple):
 
 def fit_network(shapes: Sequence[Examples], seed: int) -> Network:
     """By AdamW, with a rate that rises and then falls to nothing."""
-    rng, (rows, labels, weights, open_ends) = (
-        np.random.default_rng(seed),
-        map(np.concatenate, zip(*shapes, strict=True)),
-    )
+    rng = np.random.default_rng(seed)
+    rows, labels, weights, open_ends = map(np.concatenate, zip(*shapes, strict=True))
     network = _untrained(_scaling(rows), float(np.average(labels, weights=weights)), rng)
     scaled, parameters = network.scaling(rows), [*network.weights, *network.biases]
     moments = [np.zeros((2, *each.shape), np.float32) for each in parameters]
@@ -42,12 +40,11 @@ def fit_network(shapes: Sequence[Examples], seed: int) -> Network:
     for step, batch in enumerate(_batches(shapes, steps, rng), 1):
         values = network.layers(scaled[batch.ravel()])
         errors = values[-1].reshape(_NETWORKS, *batch.shape) - labels[batch].astype(np.float32)
-        counts = errors * open_ends[batch] <= 0
-        slopes = (_slopes(errors * counts) * counts).reshape(_NETWORKS, -1, 1)
+        is_wrong = errors * open_ends[batch] <= 0
+        slopes = (_slopes(errors * is_wrong) * is_wrong).reshape(_NETWORKS, -1, 1)
         rate = _RATE * min(step / steps / _WARM_UP, (1 - step / steps) / (1 - _WARM_UP))
-        for parameter, gradient, (mean, square) in zip(
-            parameters, _gradients(network, values, slopes), moments, strict=True
-        ):
+        gradients = _gradients(network, values, slopes)
+        for parameter, gradient, (mean, square) in zip(parameters, gradients, moments, strict=True):
             mean += 0.1 * (gradient - mean)
             square += 0.01 * (gradient * gradient - square)
             parameter -= rate / (1 - 0.9**step) * mean / (np.sqrt(square / (1 - 0.99**step)) + 1e-6)

@@ -91,7 +91,6 @@ def fit_predictor(
     op, device = measured[0].op, measured[0].device
     names = sorted({name for each in measured for row in each.examples[0] for name in row})
     columns = tuple(dict.fromkeys([*(base.columns if base else ()), *names]))
-
     rows = {each: as_rows(each.examples[0], columns) for each in measured}
 
     def corrected(known: tuple[Network, ...], labels: dict[Measured, np.ndarray], sign: int) -> tuple[Network, ...]:

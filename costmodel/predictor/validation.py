@@ -32,7 +32,6 @@ def validated_predictor(
     if len(shapes) < FEWEST_SHAPES:
         return None
     fold_of = {shape: at % _FOLDS for at, shape in enumerate(shapes)}
-
     unshared = [each for each in of_base if _visible(each) not in fold_of]
     start = fit_predictor(unshared, seed=seed, with_lead=False) if unshared else base
 
