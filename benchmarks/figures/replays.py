@@ -19,12 +19,13 @@ def held_out() -> str:
     for predictor in (each for name in operator_names() for each in shipped_predictors(find_operator(name))):
         cases, chooser = predictor.held_out, "rule" if predictor.follows_default else "model"
         losses = sorted(case.loss for case in cases)
-        shares = (f"{share:.1%}" for share in (median(losses), mean(losses), losses[math.ceil(0.95 * len(cases)) - 1]))
+        summaries = median(losses), mean(losses), losses[math.ceil(0.95 * len(cases)) - 1], losses[-1]
+        shares = (f"{share:.1%}" for share in summaries)
         timed = f"{sum(case.first_choice for case in cases)} of {len(cases)}"
         names = predictor.op.name, short(predictor.device.name), len(predictor.shapes)
         rows.append((*names, chooser, timed, *shares, f"{predictor.time_error:.0%}"))
     header = "operator (replay)", "GPU", "workloads learned from", "chosen by", "choices with a recorded time"
-    return table((*header, "median loss", "mean", "95th percentile", "four in five times are within"), rows)
+    return table((*header, "median loss", "mean", "95th percentile", "worst", "four in five times are within"), rows)
 
 
 def calibration(folder: Path) -> str:

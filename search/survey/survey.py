@@ -63,20 +63,21 @@ class Survey:
         portfolio = choose_portfolio(self.predictor, workloads, device) if self.predictor else []
         early = () if self.predictor and self.predictor.device.arch == device.arch else _FIRST_SEARCHES
         explorer = Explorer(self.op, device, self.predictor) if searches else None
-        configs = cache(lambda workload, size: self._configs(workload, portfolio[:size]))
+        configs = cache(partial(self._configs, portfolio=portfolio))
         with contextlib.closing(self._builder):
             for count, workload in enumerate(workloads, 1):
                 if time.monotonic() > deadline and not self._path(workload).exists():
                     return
-                self._compile_ahead(workloads[count - 1 :][:_AHEAD], partial(configs, size=len(portfolio)), explorer)
+                self._compile_ahead(workloads[count - 1 :][:_AHEAD], configs, explorer)
                 try:
-                    listed = configs(workload, size=len(portfolio))
+                    listed = configs(workload)
                     offers = [each for each in self._builder.compiled_offers(workload) if each not in listed]
                     recent.append(run := self.timed(workload, [*listed, *offers]))
                     if explorer:
                         explorer.note(run)
                     if explorer and count in (*early, *_SEARCHES_AFTER) and count < len(workloads):
                         portfolio += self._better(max(recent, key=self._shortfall))
+                        configs.cache_clear()
                         recent.clear()
                 except TiletuneError as error:
                     if (failures := failures + 1) == _MOST_FAILURES:

@@ -28,7 +28,7 @@ from space.workload import Shape, Workload, coordinates
 
 _GUESSES = 4  # of the operator's own, among the candidates
 _CANDIDATES, _FEW_SHAPES = 16, 100  # with fewer shapes, the nearest ones say little, and it takes more candidates
-_TREES_SAY = 0.35  # their weight in the ranking
+_TREES_WEIGHT = 0.35  # in the ranking
 _TRAIT_CASES = 3  # the commonest ones
 _LAUNCH_US, _FLOPS_PER_UNIT_US = 2.0, 6e6  # orders of magnitude: the networks learn the rest
 
@@ -64,7 +64,7 @@ class Predictor:
     columns: tuple[str, ...]
     time: tuple[Network, ...]  # their sum is a config's time over `floor_us`. Each corrects those before it
     slowdown: Trees  # a config's time over that of the shape's best
-    lead: tuple[Network, ...]  # likewise, PyTorch's time over a config's. There are none if it was never timed
+    lead: tuple[Network, ...]  # their sum is PyTorch's time over a config's. There are none if it was never timed
     configs: tuple[Config, ...]
     shapes: tuple[Shape, ...]
     winners: tuple[tuple[int, ...], ...]  # for each shape, the places of its fastest configs
@@ -103,7 +103,7 @@ class Predictor:
         configs, so both do that.
         """
         times = predict_sum(self.time, rows).reshape(workloads, -1)
-        order = (1 - _TREES_SAY) * times + _TREES_SAY * self.slowdown.predict(rows).reshape(workloads, -1)
+        order = (1 - _TREES_WEIGHT) * times + _TREES_WEIGHT * self.slowdown.predict(rows).reshape(workloads, -1)
         return order + np.take_along_axis(times - order, order.argmin(1, keepdims=True), 1)
 
     def rows(self, workload: Workload, device: Device, configs: Sequence[Config]) -> np.ndarray:
@@ -163,7 +163,10 @@ def floor_us(op: Tunable, workload: Workload, device: Device) -> float:
 
 
 def time_features(op: Tunable, workloads: Sequence[Workload], device: Device, configs: Sequence[Config]) -> list[Row]:
-    """For each workload and then each config: the knobs, the shape with its sizes' alignment, and the work."""
+    """For each workload and then each config: the knobs, the shape with its sizes' alignment, and the work.
+
+    The search's `featurize` builds whole columns, which is too slow for a dispatch with its few rows.
+    """
     knobs, rows = [_as_numbers(config) for config in configs], []
     for workload in workloads:
         work, shared = op.work(workload), _as_numbers(workload.shape, "shape.")
