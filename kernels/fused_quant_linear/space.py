@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Mapping
 from types import MappingProxyType
 
@@ -18,8 +19,10 @@ from tiletune.kernels.quant_linear.configs import weights_of, work
 from tiletune.kernels.quant_linear.layout import BLOCKS, QuantCall, packed_bytes
 from tiletune.kernels.quant_linear.space import OPERATOR as PLAIN
 from tiletune.kernels.quant_linear.space import QuantProduct
+from tiletune.kernels.real_models import draw_count, draw_transformer
 
 _FORMATS = tuple(name.lower() for name in BLOCKS)
+_COMMON_FORMATS = "q4_k", "q4_k", "q5_k", "q6_k", "q8_0", "q4_0"
 
 FIELDS: tuple[Field, ...] = (
     Field("batch", 1, "the product of the input's sizes before its last", weight=1.5),
@@ -72,6 +75,21 @@ class FusedQuantLinear(QuantProduct):
         if shape["residual"] and n2 and not shape["gated"]:
             raise InputError("residual=true needs one weight, or gated=true.")
         return work(workload)
+
+    def draw(self, rng: random.Random) -> Shape:
+        """One of the launches of a GGUF model. The common mixes keep some weights in Q6_K."""
+        model, format = draw_transformer(rng), rng.choice(_COMMON_FORMATS)
+        (queries, width), keys = model.products["out"][::-1], model.products["keys"][0]
+        finer = rng.choice((format, "q6_k")) if format.endswith("_k") else format
+        launches: list[Shape] = [
+            {"n": queries, "n2": keys, "n3": keys, "format3": "same" if finer == format else finer, "norm": "rms"},
+            {"n": width, "k": queries, "residual": True},
+            {**_UP, "n": model.hidden, "n2": model.hidden},
+            {"n": width, "k": model.hidden, "format": finer, "residual": True},
+            {"n": model.vocabulary, "format": finer, "norm": "rms"},
+        ]
+        batch = rng.choice((1, draw_count(rng, 1, 32), draw_count(rng, 1, 2048)))
+        return {"batch": batch, "k": width, "format": format, **rng.choice(launches)}
 
     def c_additions(self, name: str, call: FusedQuantCall) -> tuple[str, str, str]:
         weights = zip(call.weights, call.formats.split(), weight_rows(call), strict=True)

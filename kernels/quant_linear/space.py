@@ -75,6 +75,7 @@ class QuantProduct(Operator):
 
     hashed = "kernel.py", "layout.py"
     borrows_within = _OTHER_KERNELS / 2
+    surveyed = 500
 
     space = staticmethod(space)
     default = staticmethod(default)
@@ -105,7 +106,6 @@ class QuantLinear(QuantProduct):
     vendors_in = ".vendor"
     planned_in = ".planning"
     followers = FOLLOWERS
-    surveyed = 500
     exported = (("weight", "QuantWeight"),)
     collected = Collected(
         first=120, shared=120, alone=120, guided=4

@@ -71,7 +71,7 @@ class PlanTimer:
     def retime(self, configs: Sequence[Config]) -> FinalRounds:
         rivals = self._op.rivals()
         functions = [*map(self._launcher, configs), *rivals.values()]
-        for rival in rivals.values():
+        for rival in rivals.values() if self._effort is _FULL else ():  # a brief timer makes that call itself
             rival(self._inputs[0])  # what it sets up on a first call cannot be captured
         timers = list(map(self._timer, functions))
         *_, rounds, sustained_s = self._effort

@@ -7,7 +7,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ GRAPH_US = 1000  # long enough that the time to start a replay is lost in it
 _ALIKE = 1.5  # the ratio of times within which heavy work shares a load
 SUSTAINED_S = 0.5
 _LONG_US = 5000  # spans several of the driver's time slices
-_READ_ONCE_US = 10_000  # a survey's shapes need far less, so there one reading shows that such a kernel has lost
+_RUN_ONCE_US = 10_000  # a survey's shapes need far less, so there one call shows that such a kernel has lost
 _BURST_SLACK = 1.3  # a burst leaves some of its writes in the cache
 
 
@@ -38,7 +38,10 @@ class Timer:
         self, function: Callable[[Any], Any], inputs: Sequence[Any], gpu: bool = True, graph_us: float = GRAPH_US
     ) -> None:
         self._function, self._inputs = function, inputs
-        self._calls, self._is_brief, self._long_us = 2, graph_us < GRAPH_US, 0.0
+        self._calls = 2
+        self._long_us = _if_long(partial(function, inputs[0])) if gpu and graph_us < GRAPH_US else None
+        if self._long_us:
+            return
         self._graph = _capture(self._cycle) if gpu else None
         # Starting a short graph is much of its time, so the right length may take two steps to find.
         while gpu and (calls := min(math.ceil(graph_us / self.read(1)), len(inputs))) > 1.3 * self._calls:
@@ -47,12 +50,12 @@ class Timer:
 
     def read(self, readings: int) -> float:
         """Microseconds per call."""
+        if self._long_us:
+            return self._long_us
         if self._graph is None:  # under the interpreter, for tests of everything but the time
             began = time.perf_counter()
             self._cycle()
             return (time.perf_counter() - began) * 1e6 / self._calls
-        if self._long_us:
-            return self._long_us
         marks = [[torch.cuda.Event(enable_timing=True) for _ in "se"] for _ in range(1 + readings)]
         for start, end in marks:  # the first replay is not read: it lets the host get ahead of the GPU
             flush_cache()
@@ -60,9 +63,7 @@ class Timer:
             self._graph.replay()
             end.record()
         end.synchronize()
-        time_us = statistics.median(start.elapsed_time(end) for start, end in marks[1:]) * 1e3 / self._calls
-        self._long_us = time_us if self._is_brief and time_us > _READ_ONCE_US else 0.0
-        return time_us
+        return statistics.median(start.elapsed_time(end) for start, end in marks[1:]) * 1e3 / self._calls
 
     def _cycle(self) -> None:
         for call in itertools.islice(itertools.cycle(self._inputs), self._calls):
@@ -195,6 +196,17 @@ def _product_tflops(single: bool, tf32: bool) -> float:
         return round(2 * 8192**3 / Timer(lambda _: a @ b.T, [None] * 2).read(3) / 1e6, 1)
     finally:
         settings.fp32_precision = before
+
+
+def _if_long(call: Callable[[], Any]) -> float | None:
+    """The microseconds of one call, if the GPU is far slower at it than the host. A first call may set things up."""
+    torch.cuda.synchronize()
+    began = time.perf_counter()
+    call()
+    queued = time.perf_counter()
+    torch.cuda.synchronize()
+    host_us, whole_us = (queued - began) * 1e6, (time.perf_counter() - began) * 1e6
+    return whole_us if whole_us > max(_RUN_ONCE_US, 10 * host_us) else None
 
 
 def _capture(body: Callable[[], Any], pool: Any = None) -> torch.cuda.CUDAGraph:

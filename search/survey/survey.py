@@ -12,6 +12,7 @@ import hashlib
 import itertools
 import logging
 import math
+import random
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -39,6 +40,7 @@ _SEARCHES_AFTER = 12, 25, 50, 100, 200, 400  # that many shapes
 _FIRST_SEARCHES = 1, 5  # a new architecture needs its variants early
 _GAIN = 1.03  # over the portfolio, for a search's winner to join it
 _GUESSES = 2  # of the operator's own, and of the predictor's
+_FEWEST_CONFIGS = 8  # on a shape. Where the portfolio has fewer, the first one's neighbours make up for it
 _AHEAD = 12  # shapes whose configs are being compiled
 _MOST_FAILURES = 5  # in a row
 _log = logging.getLogger("tiletune")
@@ -122,7 +124,12 @@ class Survey:
         predicted = [estimate.config for estimate in prediction.estimates[:_GUESSES]] if prediction else []
         guesses = [op.default(workload, device), *itertools.islice(op.promising(workload, device), _GUESSES)]
         configs = filter(None, map(space.adapted, [*predicted, *guesses, *portfolio]))
-        return list({config_key(config): config for config in configs}.values())
+        found = {config_key(config): config for config in configs}
+        if len(found) < _FEWEST_CONFIGS:
+            near = [each for each in space.neighbours(next(iter(found.values()))) if config_key(each) not in found]
+            random.Random(str(workload)).shuffle(near)
+            found |= {config_key(each): each for each in near[: _FEWEST_CONFIGS - len(found)]}
+        return list(found.values())
 
     def _shortfall(self, run: Run) -> float:
         """How far its best config is from the hardware's limit, and from PyTorch."""
