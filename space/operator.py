@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from space.device import Device
 from space.kernel_hash import source_hash
 from space.knobs import Config, Value
-from space.plan import Call, Plan, layout_signature, map_tensors, tensors_of
+from space.plan import Call, Plan, layout_signature, map_tensors, tensors_of, with_free_lengths
 from space.task import Tunable, Work
 from space.workload import Shape, Workload
 
@@ -84,6 +84,10 @@ class Operator(Tunable):
 
     def plan(self, call: Call, config: Config, device: Device) -> Plan:
         return self.module(self.planned_in).plan(call, config, device)
+
+    def plan_for(self, workload: Workload, config: Config, device: Device) -> Plan:
+        """As a call of this workload is planned, so the two share their binaries."""
+        return self.plan(with_free_lengths(self.describe(workload), self.free), config, device)
 
     def inputs(self, workload: Workload, device: Any) -> Iterator[Call]:
         """Random calls of this workload on a torch device: endless, and the same ones each time."""

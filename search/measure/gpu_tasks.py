@@ -62,7 +62,7 @@ def compile_config(
 ) -> tuple[None, float]:
     """The binary lands in Triton's cache. Without its launcher, the process that times must wait for that."""
     start, op = time.perf_counter(), find_operator(address)
-    plan = op.plan(op.describe(workload), config, device)
+    plan = op.plan_for(workload, config, device)
     if device != INTERPRETER:
         for binary in compile_plan(plan, device):
             if with_launchers:

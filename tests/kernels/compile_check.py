@@ -25,6 +25,6 @@ for gpu, names in json.loads(sys.argv[2]).items():
         first_choice = Resolver(library, visible(op.fields, workload.shape), device).best_kernel()
         drawn = op.space(workload, device).sample(rng, min(2, len(names)) * (name == drawn_for))
         for config in [first_choice.config, *drawn]:
-            plan = op.plan(op.describe(workload), config, device)
+            plan = op.plan_for(workload, config, device)
             compiled[gpu] += len(compile_plan(plan, device))  # checks shared memory
 print(json.dumps(compiled))

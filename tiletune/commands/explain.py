@@ -84,7 +84,7 @@ def _obstacle(op: Tunable, workload: Workload, device: Device, config: Config) -
 
     try:
         if not triton.knobs.runtime.interpret:
-            compile_plan(op.plan(op.describe(workload), config, device), device)
+            compile_plan(op.plan_for(workload, config, device), device)
     except Exception as error:
         return summary(error)
     return None

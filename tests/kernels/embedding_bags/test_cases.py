@@ -5,6 +5,8 @@ import torch
 from torch.testing import assert_close
 
 import tiletune
+from space.device import find_device
+from space.task import parse_workload
 from tests.support import ON_GPU, WHERE, bag_args, compiled, overridden, with_kernels
 from tiletune.kernels.embedding_bags import frontend, kernel
 from tiletune.kernels.embedding_bags.frontend import in_torch
@@ -104,3 +106,10 @@ def test_fbgemm_is_given_the_same_work(mode):
     pytest.importorskip("fbgemm_gpu")
     call = frontend.bind(*tables((2, 16, 9), (12, 8, 50)), mode=mode)
     assert_close(OPERATOR.vendors()["FBGEMM"]([call])[0](), frontend.fallback(call))
+
+
+def test_a_search_compiles_the_binary_that_a_call_runs():
+    """Tables of equal size share an argument, but their counts of indices are free to differ."""
+    workload, device = parse_workload(OPERATOR, "tables=4,lookups=4,longest=1"), find_device("H200")
+    (launch,) = OPERATOR.plan_for(workload, OPERATOR.default(workload, device), device).launches
+    assert (len(launch.args["counts"]), len(launch.args["widths"])) == (4, 1)
