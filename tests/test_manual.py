@@ -97,10 +97,10 @@ def test_a_benchmark_shows_only_what_it_has_measured(tmp_path):
 
 def test_a_models_speedup_is_over_the_faster_rival(tmp_path):
     assert not models.whole(tmp_path)
-    times = {"eager": None, "default": 30.0, "max-autotune": 40.0, "tiletune": 20.0}
+    times = {"eager": None, "default": 30.0, "max-autotune": 40.0, "tiletune": 20.0, "tuned": 16.0}
     facts = {name: {"device_us": us, "first_call_s": us, "error": 0.1} for name, us in times.items()}
     raw.write(tmp_path, "whole", "a command", "NVIDIA Card", {"net": {"tuning": {"seconds": 9}, "contenders": facts}})
-    assert "| Card | net | device | 20 | 30 | 40 | 1.50x | 9 | 0.50 | 1.00 |" in models.whole(tmp_path)
+    assert "| Card | net | device | 20 | 30 | 40 | 1.50x | 1.250 | 9 | 0.50 | 1.00 |" in models.whole(tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

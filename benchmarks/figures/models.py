@@ -13,7 +13,7 @@ def whole(folder: Path) -> str:
     documents = raw.read(folder, "whole")
     rows = [(short(each["gpu"]), *_model_row(*model)) for each in documents for model in _in_order(each)]
     header = "GPU", "model", "clock", "tiletune µs", "default", "max-autotune", "speedup"
-    costs = "tuning, s", "first call over max-autotune's", "error over eager's"
+    costs = "untuned over tuned", "tuning, s", "first call over max-autotune's", "error over eager's"
     return with_origin(table((*header, *costs), rows), documents)
 
 
@@ -36,8 +36,9 @@ def _model_row(model: str, result: dict[str, Any]) -> tuple[str, ...]:
     first_call = f"{ours['first_call_s'] / facts['max-autotune']['first_call_s']:.2f}" if "first_call_s" in ours else ""
     error = "" if "error" not in ours else f"{ours['error'] / facts['eager']['error']:.2f}"
     times = (f"{time_us:,.0f}" for time_us in (own, *others))
-    tuning = f"{result['tuning']['seconds']}" if result["tuning"] else "0"
-    return model, clock, *times, f"{min(others) / own:.2f}x", tuning, first_call, error
+    tuned = facts.get("tuned")
+    tuning = (f"{own / tuned[f'{clock}_us']:.3f}", f"{result['tuning']['seconds']}") if tuned else ("", "")
+    return model, clock, *times, f"{min(others) / own:.2f}x", *tuning, first_call, error
 
 
 def ragged(folder: Path) -> str:

@@ -1,4 +1,4 @@
-"""Whole models under backend="tiletune", beside torch.compile's default and max-autotune.
+"""Whole models under backend="tiletune", untuned and tuned, beside torch.compile's default and max-autotune.
 
 python -m benchmarks.whole [MODEL ...] [--tune 60] [--together 1]
 """
@@ -77,15 +77,15 @@ def run(model: str, options: Any, folder: Path, results: dict[str, Any], compile
     None is timed until all the models are `compiled`, since busy cores would show by the wall clock.
     """
     threads = max(4, len(os.sched_getaffinity(0)) // options.together)
-    contenders = {name: start(model, name, folder, threads) for name in COMPILING}
+    contenders = {name: start(model, name, folder, threads) for name in COMPILING if options.tune or name != "tuned"}
     try:
-        compiles, ours = {name: each.compile() for name, each in contenders.items()}, contenders["tiletune"]
+        compiles = {name: each.compile() for name, each in contenders.items()}
         for each in contenders.values():
             each.started.result()
         if options.together == 1:  # a search would take cores from a rival's first call
             for future in compiles.values():
                 future.result()
-        tuning = tuned(ours, folder / model, options.tune) if options.tune else None
+        tuning = tuned(contenders["tuned"], folder / model, options.tune) if options.tune else None
         first_calls = {name: future.result() for name, future in compiles.items()}
         with contextlib.suppress(threading.BrokenBarrierError):
             compiled.wait()

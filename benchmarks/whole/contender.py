@@ -24,6 +24,7 @@ COMPILING: dict[str, dict[str, Any]] = {
     "default": {"backend": "inductor"},
     "max-autotune": {"backend": "inductor", "mode": "max-autotune-no-cudagraphs"},
     "tiletune": {"backend": compile_graph},
+    "tuned": {"backend": compile_graph},  # it is then given a search's schedules
 }
 
 
