@@ -187,9 +187,11 @@ class Space:
     def complete(self, partial: Config) -> Config:
         """An allowed value for every knob that applies, near those given. Constraints are not looked at."""
         config: dict[str, Value] = {}
-        for knob in self.knobs:
-            if knob.applies(config):
-                config[knob.name] = knob.closest(partial.get(knob.name))
+        for knob, closest in self._closest_values:
+            if knob.when is None or knob.applies(config):
+                if (given := partial.get(knob.name)) not in closest:
+                    closest[given] = knob.closest(given)
+                config[knob.name] = closest[given]
         return config
 
     def _steps(self, config: Config, frozen: Iterable[str]) -> Iterator[Config]:
@@ -211,6 +213,11 @@ class Space:
                 places = (at + sign * far for far in range(1, _TRADE_STEPS + 1) for sign in (-1, 1))
                 moves = ({**step, name: knob.values[to]} for to in places if 0 <= to < len(knob.values))
                 yield from itertools.islice(filter(self._allows, map(self.complete, moves)), 1)
+
+    @cached_property
+    def _closest_values(self) -> list[tuple[Knob, dict[Value | None, Value]]]:
+        """What each knob has answered so far. A dispatch completes dozens of configs with the same few values."""
+        return [(knob, {}) for knob in self.knobs]
 
     @cached_property
     def _switches(self) -> frozenset[str]:

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 from space.errors import InputError, unknown
 from space.knobs import ConfigKey, Value, config_key, show
@@ -86,7 +86,7 @@ class Workload:
     op: str
     shape: Shape
 
-    @property
+    @cached_property
     def key(self) -> tuple[str, ConfigKey]:
         return self.op, config_key(self.shape)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import random
 from collections.abc import Iterator, Mapping
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from space.configs import Constraint, Space, per_config
@@ -90,6 +90,7 @@ def shown_keys(workload: Workload) -> int:
     return keys if workload.shape["mask"] == "none" else cdiv(keys * workload.size("shown"), 100)
 
 
+@lru_cache(maxsize=8)
 def work(workload: Workload) -> Work:
     batch, heads, key_heads, queries, keys, width = (workload.size(field.name) for field in FIELDS[:6])
     if heads % key_heads:
@@ -115,6 +116,7 @@ class Geometry(NamedTuple):
     sums: int  # that a thread holds: of values, of weights, and a block's scores
 
 
+@lru_cache(maxsize=8)
 def _tile(workload: Workload) -> Tile:
     group, item = cdiv(workload.size("heads"), workload.size("key_heads")), dtype_bytes(str(workload.shape["dtype"]))
     return tile_of(group, workload.size("queries"), workload.size("width"), item)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from space.configs import Space
@@ -56,6 +57,7 @@ def over_cache(call: CachedCall) -> AttentionCall:
     return AttentionCall(call.query, call.key_cache, call.value_cache, call.mask, call.scale, False)
 
 
+@lru_cache(maxsize=8)
 def unfolded(workload: Workload) -> Workload:
     shared = {name: value for name, value in workload.shape.items() if name != "rotary"}
     return Workload("attention", {**shared, **FIXED})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+from functools import lru_cache
 from typing import Any
 
 from space.errors import InputError
@@ -30,6 +31,7 @@ LOOKUP_FIELDS: tuple[Field, ...] = (
 DLRM = {"tables": 26, "bags": 2048, "lookups": 214}
 
 
+@lru_cache(maxsize=8)
 def tables_of(workload: Workload) -> tuple[tuple[int, int], ...]:
     """Each table's mean bag length and rows. As in DLRM, the first has nearly half of the lookups."""
     tables, lookups = workload.size("tables"), workload.size("lookups")

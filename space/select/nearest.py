@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -85,8 +86,13 @@ def loss_of(config: Config, schedule: Schedule) -> float | None:
 
 
 def expected_loss(cases: Sequence[tuple[float, float]], apart: float) -> float | None:
-    """The mean loss of the left-out workloads whose nearest schedule was about as far. None far beyond them all."""
-    if apart == 0 or not cases or apart > 1.5 * max(far for far, _ in cases):
+    """The mean loss of the left-out workloads whose nearest schedule was about as far. None far beyond them all.
+
+    `cases` are distances and losses, the nearest first.
+    """
+    if apart == 0 or not cases or apart > 1.5 * cases[-1][0]:
         return None if apart else 0.0
-    similar = sorted(cases, key=lambda case: abs(case[0] - apart))[: max(_SIMILAR_CASES, len(cases) // 5)]
-    return statistics.fmean(loss for _, loss in similar) * min(1.0, apart / statistics.fmean(far for far, _ in similar))
+    count = max(_SIMILAR_CASES, len(cases) // 5)
+    first = bisect_left(range(len(cases) - count), 2 * apart, key=lambda at: cases[at][0] + cases[at + count][0])
+    far, loss = map(statistics.fmean, zip(*cases[first : first + count], strict=True))
+    return loss * min(1.0, apart / far)

@@ -114,6 +114,11 @@ class Predictor:
         return self.op.kernel_hash(config) in self.kernel_hashes
 
     @cached_property
+    def losses(self) -> list[tuple[float, float]]:
+        """The held-out shapes' distances and losses, the nearest first."""
+        return sorted((case.distance, case.loss) for case in self.held_out)
+
+    @cached_property
     def mean_loss(self) -> float | None:
         return float(np.mean([case.loss for case in self.held_out])) if self.held_out else None
 

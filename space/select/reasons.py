@@ -101,10 +101,10 @@ class Reasons:
     def _with_loss(self, decision: Decision, origin: Device, apart: float) -> Decision:
         """For a choice that rests on times from `origin`, of a shape that is `apart` from this one."""
         predictor = self.predictor
-        cases = predictor.held_out if predictor and predictor.device.same_model(origin) else ()
+        cases = predictor.losses if predictor and predictor.device.same_model(origin) else ()
         # A schedule is the best for its own shape, but a predictor may not choose the best even where it has measured.
-        least = min((case.distance for case in cases), default=0) if decision.source == "predicted" else 0
-        loss = expected_loss([(case.distance, case.loss) for case in cases], max(apart, least))
+        least = cases[0][0] if cases and decision.source == "predicted" else 0
+        loss = expected_loss(cases, max(apart, least))
         foreign = origin.arch != self.device.arch
         if loss is not None and not origin.same_model(self.device):
             between = None if foreign else self.database.loss_between_gpus.get(origin.arch)
