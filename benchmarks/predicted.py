@@ -37,7 +37,7 @@ TRIALS = 50
 
 def resolve(database: Database, workload: Workload, device: Device) -> tuple[Decision, float]:
     """With the milliseconds that it took."""
-    began, shape = time.perf_counter(), database.op.visible(workload.shape)
+    began, shape = time.perf_counter(), database.op.seen(workload.shape)
     decision = Resolver(database, shape, device, eager=False).resolve(lambda config: None)
     return decision, (time.perf_counter() - began) * 1e3
 

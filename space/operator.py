@@ -175,6 +175,7 @@ class Frontend:
     # With a copy of each tensor whose strides the kernels do not take. A traced graph may be given any.
     laid_out: Callable[[Call], Call] = contiguous
     traits: Callable[[Call], dict[str, Value]] = lambda call: {}  # the other fields. Reads the tensors
+    evident: Callable[[Call], dict[str, Value]] = lambda call: {}  # those that sizes show. `signature` covers them
     check: Callable[[Call], None] = lambda call: None  # raises what a device assertion would, for CPU tensors
     arguments: Callable[[Call], tuple[str, tuple, dict[str, Any]]] | None = None  # if not the call's fields in order
     schema: str | None = None  # as torch.library spells the fields. Needed if a tensor is optional or in a list

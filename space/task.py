@@ -84,6 +84,11 @@ class Tunable:
         """The part of a shape that a call shows."""
         return visible(self.fields, shape)
 
+    def seen(self, shape: Shape) -> dict[str, Value]:
+        """The visible part, with the traits that are evident."""
+        evident = {f.name: f.evident for f in self.fields if f.evident and shape.get(f.name) == f.evident}
+        return self.visible(shape) | evident
+
     def answers_to(self, name: str) -> bool:
         return name == self.name
 

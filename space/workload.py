@@ -39,7 +39,7 @@ def dtype_bytes(name: str) -> int:
 class Field:
     """One field of a shape: a size from `least` on, a flag, or one of `choices`, as its default's type says.
 
-    A `trait` describes the data. It guides tuning, but dispatch cannot see it.
+    A `trait` describes the data. It guides tuning, but dispatch cannot see it, except for an `evident` value.
     `weight` is the distance between shapes that differ only here: by a factor of two, for a size.
     A choice that is `unlike` the others is far from them, whatever the weight.
     A label leaves out a `minor` size that has its default.
@@ -54,6 +54,7 @@ class Field:
     minor: bool = False
     least: int = 1
     unlike: str | None = None
+    evident: str | None = None  # a call's sizes nearly always show it
 
     @property
     def is_size(self) -> bool:

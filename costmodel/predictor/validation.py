@@ -55,7 +55,7 @@ def validated_predictor(
 
 def assess(predictor: Predictor, measured: Measured) -> HeldOut | None:
     """Of the first of its choices that was timed there. None if there is none."""
-    prediction = predictor.predict(dict(_visible(measured)), measured.device)
+    prediction = predictor.predict(measured.op.seen(measured.workload.shape), measured.device)
     if prediction is None or len(measured.times) < _FEWEST_CONFIGS:
         return None
     for place, estimate in enumerate(prediction.estimates):

@@ -26,6 +26,7 @@ from tiletune.kernels.embedding_backward.layout import (
 from tiletune.kernels.embedding_bags.recognise import Layouts
 from tiletune.kernels.embedding_collection.layout import bags_of, features_of
 from tiletune.kernels.embedding_collection.lookups import (
+    evident,
     listed,
     lookup_count,
     lookup_fields,
@@ -198,6 +199,7 @@ FRONTEND = Frontend(
     signature=signature,
     laid_out=laid_out,
     traits=traits,
+    evident=evident,
     arguments=arguments,
     schema=_SCHEMA,
     results=0,

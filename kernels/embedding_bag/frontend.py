@@ -112,10 +112,11 @@ def signature(call: BagCall) -> tuple:
     weight, indices, offsets, scales = call[:4]
     if offsets is None:
         bags: Any = indices.shape
-    else:  # the number of indices counts only through the mean length, so ragged batches share a plan
+    else:  # the number of indices counts only through the mean length and `is_uneven`, so ragged batches share a plan
         bags = (
             offsets.shape,
             _mean_length(call),
+            is_uneven(indices.numel(), _bags(call)),
             offsets.dtype,
             offsets.device,
             offsets.data_ptr() & 15,
@@ -173,6 +174,19 @@ def traits(call: BagCall) -> dict[str, Value]:
         "lengths": "ragged" if lengths.std(correction=0) > 0.4 * lengths.mean() else "fixed",
         "skew": "zipf" if len(indices.unique()) < 0.75 * distinct_if_uniform else "uniform",
     }
+
+
+def evident(call: BagCall) -> dict[str, Value]:
+    return evident_lengths(call.indices.numel(), _bags(call))
+
+
+def evident_lengths(count: int, bags: int) -> dict[str, Value]:
+    return {"lengths": "ragged"} if is_uneven(count, bags) else {}
+
+
+def is_uneven(count: int, bags: int) -> bool:
+    """Whether equal bags cannot have that many indices. Uneven ones can have any number."""
+    return bags > 0 and count % bags > 0
 
 
 def check(call: BagCall) -> None:
@@ -313,6 +327,7 @@ FRONTEND = Frontend(
     signature=signature,
     laid_out=laid_out,
     traits=traits,
+    evident=evident,
     check=check,
     arguments=arguments,
     schema=_SCHEMA,

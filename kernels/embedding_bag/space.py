@@ -30,7 +30,7 @@ FIELDS: tuple[Field, ...] = (
     Field("input", "offsets", "1-D indices with offsets, or 2-D", ("offsets", "2d"), weight=0.2),
     Field("weighted", False, "with per_sample_weights", weight=0.3),
     Field("padding", False, "with padding_idx", weight=0.2),
-    Field("lengths", "fixed", "equal bags, or exponential lengths", ("fixed", "ragged"), trait=True),
+    Field("lengths", "fixed", "equal bags, or exponential lengths", ("fixed", "ragged"), trait=True, evident="ragged"),
     Field("skew", "uniform", "how often each row is looked up", ("uniform", "zipf"), trait=True),
 )
 

@@ -20,6 +20,7 @@ from tiletune.kernels.embedding_backward.gradients import is_tuned, tuned_gradie
 from tiletune.kernels.embedding_bag.frontend import backward as table_backward
 from tiletune.kernels.embedding_bag.frontend import check as table_check
 from tiletune.kernels.embedding_bag.frontend import corrected as table_in_torch
+from tiletune.kernels.embedding_bag.frontend import evident_lengths, is_uneven
 from tiletune.kernels.embedding_bag.frontend import read_by_backward as table_read_by_backward
 from tiletune.kernels.embedding_bag.frontend import traits as table_traits
 from tiletune.kernels.embedding_bags.layout import TablesCall, bag_count, each_table
@@ -103,10 +104,8 @@ def signature(call: TablesCall) -> tuple:
     weights, indices, offsets, scales = call[:4]
     if offsets:  # the numbers of indices count only through the mean lengths, so ragged batches share a plan
         counts, bags = list(map(Tensor.numel, indices)), offsets[0].numel() or 1
-        layout, lengths = (
-            _layouts.of(offsets + weights, indices),
-            (round(sum(counts) / bags), round(max(counts) / bags)),
-        )
+        layout, most = _layouts.of(offsets + weights, indices), max(counts)
+        lengths = round(sum(counts) / bags), round(most / bags), is_uneven(most, bags - call.include_last_offset)
     else:
         layout, lengths = _layouts.of(indices + weights, []), None
     if scales:
@@ -152,6 +151,10 @@ def shape(call: TablesCall) -> dict[str, Value]:
         "input": "offsets" if call.offsets else "2d",
         "weighted": bool(call.per_sample_weights),
     }
+
+
+def evident(call: TablesCall) -> dict[str, Value]:
+    return evident_lengths(max(map(Tensor.numel, call.indices)), bag_count(call))
 
 
 def traits(call: TablesCall) -> dict[str, Value]:
@@ -218,6 +221,7 @@ FRONTEND = Frontend(
     signature=signature,
     laid_out=laid_out,
     traits=traits,
+    evident=evident,
     check=check,
     arguments=arguments,
     schema=_SCHEMA,

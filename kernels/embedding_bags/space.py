@@ -34,7 +34,7 @@ FIELDS: tuple[Field, ...] = (
     Field("mode", "sum", "how a bag is reduced", ("sum", "mean", "max"), weight=0.2),
     Field("input", "offsets", "1-D indices with offsets, or 2-D", ("offsets", "2d"), weight=0.2),
     Field("weighted", False, "with per_sample_weights", weight=0.3),
-    Field("lengths", "fixed", "equal bags, or exponential lengths", ("fixed", "ragged"), trait=True),
+    Field("lengths", "fixed", "equal bags, or exponential lengths", ("fixed", "ragged"), trait=True, evident="ragged"),
 )
 
 WORKLOADS: Mapping[str, Shape] = {

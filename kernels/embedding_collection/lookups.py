@@ -12,6 +12,7 @@ from torch import Tensor
 from space.compat.tracing import is_followed
 from space.errors import InputError
 from space.knobs import Value
+from tiletune.kernels.embedding_bag.frontend import evident_lengths, is_uneven
 from tiletune.kernels.embedding_bag.frontend import traits as table_traits
 from tiletune.kernels.embedding_bag.layout import BagCall
 from tiletune.kernels.embedding_collection.layout import NONE, bags_of, features_of, is_joined, sources_of
@@ -96,7 +97,7 @@ def lookup_key(call: Any, bags: int) -> tuple:
     indices, scales = call.indices, call.per_sample_weights
     count = lookup_count(call) if NONE in call.tables else sum(map(Tensor.numel, indices))
     return (
-        count and max(1, round(count / (bags or 1))), len(indices), len(scales),
+        count and max(1, round(count / (bags or 1))), is_uneven(count, bags), len(indices), len(scales),
         (scales and list(map(Tensor.size, scales)) == list(map(Tensor.size, indices))) or None,
         *map(tuple, (call.tables, call.modes, call.paddings)), call.include_last_offset,
     )  # fmt: skip
@@ -117,6 +118,10 @@ def lookup_shape(call: Any, tables: Sequence[Tensor]) -> dict[str, Value]:
         "weighted": weighted,
         "padding": any(each.padding != NONE for each in features),
     }
+
+
+def evident(call: Any) -> dict[str, Value]:
+    return evident_lengths(lookup_count(call), bags_of(call))
 
 
 def lookup_traits(call: Any, tables: Sequence[Tensor]) -> dict[str, Value]:

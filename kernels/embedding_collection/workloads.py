@@ -25,7 +25,7 @@ LOOKUP_FIELDS: tuple[Field, ...] = (
     Field("input", "offsets", "lists with offsets, 2-D lists, or joined", ("offsets", "2d", "joined"), weight=0.1),
     Field("weighted", False, "with per_sample_weights", weight=0.3),
     Field("padding", False, "with padding_idx", weight=0.2),
-    Field("lengths", "fixed", "equal bags, or exponential lengths", ("fixed", "ragged"), trait=True),
+    Field("lengths", "fixed", "equal bags, or exponential lengths", ("fixed", "ragged"), trait=True, evident="ragged"),
     Field("skew", "uniform", "how often each row is looked up", ("uniform", "zipf"), trait=True),
 )
 DLRM = {"tables": 26, "bags": 2048, "lookups": 214}

@@ -120,7 +120,7 @@ class Survey:
         op, device = self.op, self.gpu.device()
         space, prediction = op.space(workload, device), None
         if self.predictor:  # what it would choose must be timed, to tell what that loses
-            prediction = self.predictor.predict(op.visible(workload.shape), device)
+            prediction = self.predictor.predict(op.seen(workload.shape), device)
         predicted = [estimate.config for estimate in prediction.estimates[:_GUESSES]] if prediction else []
         guesses = [op.default(workload, device), *itertools.islice(op.promising(workload, device), _GUESSES)]
         configs = filter(None, map(space.adapted, [*predicted, *guesses, *portfolio]))

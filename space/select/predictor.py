@@ -142,9 +142,10 @@ class Predictor:
         return list(found.values())
 
     def _with_traits(self, shape: Shape) -> Iterator[Workload]:
-        """The shape with the data that a shape has by default, and then with other kinds that were measured."""
+        """The traits that `shape` leaves open have their defaults, and then the other values that were measured."""
         yield (plain := self.op.workload(shape))
-        for traits in (each for each in self._traits if not each.items() <= plain.shape.items()):
+        fitting = (each for each in self._traits if all(shape.get(name, own) == own for name, own in each.items()))
+        for traits in (each for each in itertools.islice(fitting, _TRAIT_CASES) if each.items() - plain.shape.items()):
             with contextlib.suppress(InputError):  # this shape cannot have them
                 self.op.work(workload := Workload(plain.op, {**plain.shape, **traits}))
                 yield workload
@@ -153,7 +154,7 @@ class Predictor:
     def _traits(self) -> list[Shape]:
         fields = [field for field in self.op.fields if field.trait]
         cases = Counter(tuple((f.name, shape.get(f.name, f.default)) for f in fields) for shape in self.shapes)
-        return [dict(case) for case, _ in cases.most_common(_TRAIT_CASES)]
+        return [dict(case) for case, _ in cases.most_common()]
 
     @cached_property
     def _coordinates(self) -> np.ndarray:

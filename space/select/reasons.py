@@ -24,10 +24,12 @@ _PREDICTED = 3  # choices, in case the first cannot run
 
 
 class Reasons:
-    """For one shape on one GPU. `shape` has the fields that the host can see."""
+    """For one shape on one GPU. `shape` has the fields that the host can see, and any traits that are evident."""
 
     def __init__(self, database: Database, shape: Shape, device: Device) -> None:
-        self.database, self.op, self.shape, self.device = database, database.op, shape, device
+        self.database, self.op, self.device = database, database.op, device
+        self.evident = {each.name: shape[each.name] for each in self.op.fields if each.trait and each.name in shape}
+        self.shape = {name: value for name, value in shape.items() if name not in self.evident}
 
     @cached_property
     def predictor(self) -> Predictor | None:
@@ -79,6 +81,7 @@ class Reasons:
     def predicted_decisions(self, predictor: Predictor, prediction: Prediction) -> Iterator[Decision]:
         model = f"a model of {len(predictor.shapes)} workloads on {self._named(predictor.device)}"
         why = f"ranked first of {len(prediction.estimates)} configs by {model}"
+        why += f", given {show(self.evident)}" * bool(self.evident)
         if predictor.follows_default and len(prediction.estimates) == 1:
             why = f"chosen by {self.op.rule}, since {model} chooses no better"
         estimates = prediction.estimates[:_PREDICTED]

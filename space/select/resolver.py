@@ -68,8 +68,8 @@ class Resolver(Reasons):
     ) -> None:
         super().__init__(database, shape, device)
         self._eager, in_force = eager, (*overrides, *database.overrides)
-        self.override = next((each for each in in_force if each.matches(self.op, shape, device)), None)
-        self._workload = self.op.workload(shape)
+        self.override = next((each for each in in_force if each.matches(self.op, self.shape, device)), None)
+        self._workload = self.op.workload(self.shape)
         self.unless_tuned = self.op.left_to_torch(self._workload) or unless_tuned
         self._static = static
         self._skipped: list[str] = []
@@ -196,7 +196,7 @@ class Resolver(Reasons):
                     yield self.borrowed_decision(schedule, config, apart)
         winners = [s.config or {} for each in own for _, s in each.nearest(self.shape, self.database.is_users)]
         asks = not self.op.rule_beats_predictor(self._workload, self.device)
-        if predictor and asks and (prediction := predictor.predict(self.shape, self.device, winners)):
+        if predictor and asks and (prediction := predictor.predict(self.shape | self.evident, self.device, winners)):
             yield from self.predicted_decisions(predictor, prediction)
         for config in self.op.defaults(self._workload, self.device):
             decision = self.decision(config, "default", f"no stored schedule applies, so {self.op.rule} chose.")

@@ -25,6 +25,7 @@ from space.configs import Space
 from space.device import find_device
 from space.knobs import Ordered
 from space.operator import Operator
+from space.plan import map_tensors
 from space.registry import find_operator, operator_names
 from space.schedule import Rival, Schedule
 from space.select.database import Database, open_database
@@ -136,6 +137,21 @@ def test_the_worst_loss_over_unseen_traits_is_least():
     both = fit_predictor(surveyed(60, lengths=("fixed", "ragged")))
     choice = both.predict({"n": 1 << 19}, H200).estimates[0]
     assert choice.config == {"BLOCK": 8}  # 16 is best for fixed lengths, and 4 for ragged ones
+    assert both.predict({"n": 1 << 19, "lengths": "ragged"}, H200).estimates[0].config == {"BLOCK": 4}
+
+
+@pytest.mark.parametrize("name", ["embedding_bag", "embedding_bags", "embedding_collection", "embedding_backward"])
+def test_indices_that_equal_bags_cannot_have_show_ragged_ones(name):
+    op = find_operator(name)
+    workload = parse_workload(op, "bags=8,rows=50,dim=4,lengths=ragged")
+    even = next(op.inputs(workload, "cpu"))
+    uneven = map_tensors(even, lambda name, tensor: tensor[:-1] if name in ("indices", "indices[0]") else tensor)
+    front = op.frontend
+    assert (front.evident(even), front.evident(uneven)) == ({}, {"lengths": "ragged"})
+    assert front.shape(even) == front.shape(uneven) and front.signature(even) != front.signature(uneven)
+    assert front.shape(uneven) | front.evident(uneven) == op.seen(workload.shape)
+    decision = Resolver(open_database(op), op.seen(workload.shape), H200).best_kernel()
+    assert "given lengths=ragged" in decision.reason and decision.shape == front.shape(uneven)
 
 
 def test_another_architecture_is_told_to_calibrate_which_corrects_the_model(predictor, tmp_path):

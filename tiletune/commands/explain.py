@@ -66,7 +66,7 @@ def explain(
         why = "this machine has no usable GPU. Name one with --gpu to see what runs there"
         decision = to_torch(tunable.name, seen, why)
     else:
-        decision = Resolver(database, seen, device, eager=not graph).resolve(
+        decision = Resolver(database, tunable.seen(workload.shape), device, eager=not graph).resolve(
             partial(_obstacle, tunable, workload, device)
         )
     if decision.schedule and decision.config and is_generated(decision.schedule):

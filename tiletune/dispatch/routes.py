@@ -65,7 +65,7 @@ def make_route(
 
     def route(eager: bool) -> Route:
         files = database.Database(op, ()) if off else database.current_database(op)  # off must survive a damaged file
-        resolver = Resolver(files, shape, device, overrides, eager, unless_tuned, static)
+        resolver = Resolver(files, shape | front.evident(call), device, overrides, eager, unless_tuned, static)
         if objection and not off and (why := objection(resolver)):
             return Route(tally_for(resolver.decision(None, "torch", f"{why}.")))
         decision = resolver.resolve(obstacle)
