@@ -88,10 +88,9 @@ def main() -> None:
     with Gpu() as gpu, tempfile.TemporaryDirectory() as scratch:
         for op in map(find_operator, options.op or operator_names()):
             cases = list(measure(op, gpu, options.shapes, options.searched, Path(scratch, op.name)))
-            results = {"op": op.name, **summary(cases)}
-            print(json.dumps(results), flush=True)
-            command = "python -m benchmarks.predicted"
-            raw.write(options.out, f"predicted-{op.name}", command, gpu.device().name, results | {"cases": cases})
+            print(op.name, json.dumps(summary(cases)), flush=True)
+            command, results = "python -m benchmarks.predicted", {"op": op.name, "cases": cases}
+            raw.write(options.out, f"predicted-{op.name}", command, gpu.device().name, results)
 
 
 if __name__ == "__main__":

@@ -103,6 +103,15 @@ def test_a_models_speedup_is_over_the_faster_rival(tmp_path):
     assert "| Card | net | device | 20 | 30 | 40 | 1.50x | 1.250 | 9 | 0.50 | 1.00 |" in models.whole(tmp_path)
 
 
+def test_untuned_shapes_are_summed_up_by_operator_and_together(tmp_path):
+    for op, shapes in {"matmul": ("m=8", "m=8,dtype=f32"), "scan": ("rows=2",)}.items():
+        times = {"ran_us": 11, "predicted_us": 10.5, "best_us": 10, "torch_us": 22, "resolve_ms": 1}
+        cases = [{"shape": shape, "source": "predicted", **times} for shape in shapes]
+        raw.write(tmp_path, f"predicted-{op}", "a command", "NVIDIA Card", {"op": op, "cases": cases})
+    text = kernels.predicted(tmp_path)
+    assert "`linear` | Card | 1 |" in text and "| all of these | Card | 3 | 10.0% | 10.0% |  | 100.0% |" in text
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_a_pages_commands_have_its_options_and_its_links_lead_somewhere(page):
     for program, verb, *arguments in (words for words in commands(page) if len(words) > 1):

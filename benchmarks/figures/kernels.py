@@ -8,14 +8,16 @@ from statistics import geometric_mean, mean
 
 from benchmarks import raw
 from benchmarks.figures.markdown import short, table, with_origin
+from benchmarks.predicted import summary
 from space.formats.bench_results import OURS, PYTORCH, BenchResult, read_results
 from space.formats.schedule_file import read_schedules
 from space.select.nearest import loss_of
 from space.select.store import shipped_schedules
+from space.task import parse_workload
 from tiletune.bench.table import best_rival, rate
 from tiletune.kernels.matmul.space import Matmul
 
-_LLAMA = "llama.cpp (recorded)"
+_LLAMA, _ALL = "llama.cpp (recorded)", "all of these"
 _HEADLINE = {
     ("embedding_bag", "default"): "`embedding_bag`, 16384 bags of 32",
     ("embedding_bags", "default"): "`embedding_bags`, DLRM's 26 tables at batch 2048",
@@ -118,15 +120,26 @@ def sustained(folder: Path) -> str:
 
 
 def predicted(folder: Path) -> str:
-    documents, rows = raw.read(folder, "predicted-*"), []
+    documents, groups = raw.read(folder, "predicted-*"), defaultdict(list)
     for document in documents:
-        found = document["results"]
-        shares = [found[name] for name in ("mean_loss", "loss_95", "loss_to_search", "times_within_10_percent", "ours")]
+        op = document["results"]["op"]
+        for case in document["results"]["cases"]:
+            for name in (op, *["matmul, as a half-precision `linear`"] * _is_half_linear(op, case["shape"]), _ALL):
+                groups[short(document["gpu"]), name == _ALL, name].append(case)
+    rows = []
+    for (gpu, _, name), cases in sorted(groups.items()):
+        found = summary(cases)
+        shares = [found[each] for each in ("mean_loss", "loss_95", "loss_to_search", "times_within_10_percent", "ours")]
         cells = ("" if share is None else f"{share:.1%}" for share in (*shares, found["near_torch"]))
-        last = f"{found['speedup']:.2f}x", f"{found['resolve_ms']:.1f}"
-        rows.append((found["op"], short(document["gpu"]), *cells, *last))
-    header = "operator", "GPU", "mean loss", "95th percentile", "to a search", "times within 10%", "ran our kernel"
-    return with_origin(table((*header, "within 5% of PyTorch", "over PyTorch", "ms to choose"), rows), documents)
+        rows.append((name, gpu, len(cases), *cells, f"{found['speedup']:.2f}x", f"{found['resolve_ms']:.1f}"))
+    losses = "mean loss", "95th percentile", "to a search", "times within 10%", "ran our kernel"
+    header = "operator", "GPU", "shapes", *losses, "within 5% of PyTorch", "over PyTorch", "ms to choose"
+    return with_origin(table(header, rows), documents)
+
+
+def _is_half_linear(op: str, label: str) -> bool:
+    shape = parse_workload(Matmul(), label).shape if op == "matmul" else {}
+    return shape.get("layout") == "nt" and shape["batch"] == 1 and shape["dtype"] != "f32"
 
 
 def quant_linear() -> str:
