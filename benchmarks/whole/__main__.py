@@ -71,10 +71,10 @@ def measured(contenders: Contenders) -> dict[str, Any]:
     return facts
 
 
-def run(model: str, options: Any, folder: Path, results: dict[str, Any], compiled: threading.Barrier) -> bool:
+def run(model: str, options: Any, folder: Path, results: dict[str, Any], others: threading.Barrier) -> bool:
     """Whether it succeeded. The contenders compile at the same time, each from empty caches.
 
-    None is timed until all the models are `compiled`, since busy cores would show by the wall clock.
+    The models search once all have compiled, and are timed once all have searched, since busy cores would show.
     """
     threads = max(4, len(os.sched_getaffinity(0)) // options.together)
     contenders = {name: start(model, name, folder, threads) for name in COMPILING if options.tune or name != "tuned"}
@@ -82,13 +82,10 @@ def run(model: str, options: Any, folder: Path, results: dict[str, Any], compile
         compiles = {name: each.compile() for name, each in contenders.items()}
         for each in contenders.values():
             each.started.result()
-        if options.together == 1:  # a search would take cores from a rival's first call
-            for future in compiles.values():
-                future.result()
-        tuning = tuned(contenders["tuned"], folder / model, options.tune) if options.tune else None
         first_calls = {name: future.result() for name, future in compiles.items()}
-        with contextlib.suppress(threading.BrokenBarrierError):
-            compiled.wait()
+        _wait_for(others)
+        tuning = tuned(contenders["tuned"], folder / model, options.tune) if options.tune else None
+        _wait_for(others)
         with gpu_lock():
             facts = measured(contenders)
             for name, seconds in first_calls.items():
@@ -101,11 +98,16 @@ def run(model: str, options: Any, folder: Path, results: dict[str, Any], compile
         return True
     except Exception:  # the other models are worth timing
         traceback.print_exc()
-        compiled.abort()
+        others.abort()
         return False
     finally:
         for each in contenders.values():
             each.pool.shutdown()
+
+
+def _wait_for(others: threading.Barrier) -> None:
+    with contextlib.suppress(threading.BrokenBarrierError):  # one has failed
+        others.wait()
 
 
 _PACKAGES = (*raw.GPU_PACKAGES, "transformers")
@@ -128,9 +130,9 @@ def main() -> None:
         ThreadPoolExecutor(options.together) as pool,
     ):
         for start_at in range(0, len(names), options.together):
-            compiled = threading.Barrier(len(batch := names[start_at : start_at + options.together]))
+            others = threading.Barrier(len(batch := names[start_at : start_at + options.together]))
             succeeded += pool.map(
-                partial(run, options=options, folder=Path(folder), results=results, compiled=compiled), batch
+                partial(run, options=options, folder=Path(folder), results=results, others=others), batch
             )
     sys.exit(not all(succeeded))
 
