@@ -12,6 +12,10 @@ from space.workload import Workload
 from tiletune.kernels.scan.frontend import in_torch
 from tiletune.kernels.scan.layout import ScanCall
 
+# A line's other factors are 1 or -1. Millions of factors close to 1 would round one way more often than the other, so a
+# correct kernel's product would drift from the reference.
+_MOST_FACTORS = 1024
+
 
 def inputs(workload: Workload, like: ScanCall, device: Any) -> Iterator[ScanCall]:
     """Values for which a lost carry shows: the running result keeps changing, and stays finite."""
@@ -23,7 +27,9 @@ def inputs(workload: Workload, like: ScanCall, device: Any) -> Iterator[ScanCall
         if not dtype.is_floating_point:
             x = (x * 2 ** (2 * dtype.itemsize + 8)).long() | 1  # odd, so that products wrap and never reach 0
         elif like.mode == "prod":
-            x = (x / workload.size("length") ** 0.5).exp().copysign(x.roll(1, like.dim))
+            factors = min(workload.size("length"), _MOST_FACTORS)
+            counts = torch.rand(x.shape, generator=rng, device=device) < factors / workload.size("length")
+            x = (x * counts / factors**0.5).exp().copysign(x.roll(1, like.dim))
         yield like._replace(input=x.to(dtype))
 
 

@@ -8,6 +8,8 @@ import torch
 from torch.testing import assert_close
 
 import tiletune
+from space.registry import find_operator
+from space.task import make_workload
 from tests.support import ON_GPU, WHERE, compiled, overridden
 from tiletune.kernels.scan import kernel
 
@@ -146,3 +148,14 @@ def test_pytorchs_route_accumulates_halves_in_f32_too(dtype):
         assert torch.equal(torch.vmap(lambda each: tiletune.cumsum(input=each, dim=0))(x[None])[0], expected)
         with torch.autocast(WHERE.type):
             torch.testing.assert_close(tiletune.cumsum(x, 0, dtype=dtype), expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_a_search_accepts_a_right_product_of_a_long_line_and_would_see_a_lost_carry(dtype):
+    op = find_operator("scan")
+    call = next(op.inputs(make_workload(op, {"length": 2**21, "mode": "prod", "dtype": dtype}), "cpu"))
+    expected, tolerance = (each.flatten()[-1] for each in op.reference(call))
+    halves = call.input.flatten().float()
+    while len(halves) > 2:
+        halves = halves[::2] * halves[1::2]
+    assert abs(halves.prod() - expected) <= tolerance < abs(halves[1] - expected)
