@@ -115,7 +115,7 @@ class Tunable:
         return [self.default(workload, device)]
 
     def rule_beats_predictor(self, workload: Workload, device: Device) -> bool:
-        """True where `default` has a faster kernel than those that the predictor was trained on."""
+        """True where `default` is to choose for an untuned shape, though there is a predictor."""
         return False
 
     def left_to_torch(self, workload: Workload) -> str | None:

@@ -245,6 +245,10 @@ class Attention(Operator):
     work = staticmethod(work)
     draw = staticmethod(draw)
 
+    def rule_beats_predictor(self, workload: Workload, device: Device) -> bool:
+        """The rule was fitted to whole models with such heads."""
+        return device.capability == 90 and workload.shape["dtype"] != "f32" and workload.size("width") in (64, 128)
+
     def describe(self, workload: Workload) -> AttentionCall:
         batch, heads, key_heads, queries, keys, width = (workload.size(field.name) for field in FIELDS[:6])
         dtype, kind = TORCH_DTYPES[str(workload.shape["dtype"])], workload.shape["mask"]

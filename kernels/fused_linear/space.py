@@ -284,10 +284,11 @@ def work_features(total: Work, device: Device) -> dict[str, float]:
 
 
 def draw(rng: random.Random) -> Shape:
-    """One of the launches of a transformer's layer."""
+    """One of the launches of a transformer's layer, or that of its logits."""
     model = draw_transformer(rng)
-    layer = rng.choice(list(_layer(model.width, model.key_heads * model.head_width, model.hidden).values()))
-    return {**layer, "m": rng.choice((1, draw_count(rng, 1, FEW_ROWS), draw_count(rng, 1, 4096)))}
+    head: Shape = {"n": model.vocabulary, "k": model.width, "norm": "rms"}
+    launch = rng.choice([*_layer(model.width, model.key_heads * model.head_width, model.hidden).values(), head])
+    return {**launch, "m": rng.choice((1, draw_count(rng, 1, FEW_ROWS), draw_count(rng, 1, 4096)))}
 
 
 _FITTED = "fitted.py", "wgmma.py", "layout.py", "joined.py", "../folding.py", "../hopper.py", "../tile_order.py"
@@ -312,6 +313,10 @@ class FusedLinear(Operator):
 
     def default(self, workload: Workload, device: Device) -> Config:
         return next(promising(workload, device))
+
+    def rule_beats_predictor(self, workload: Workload, device: Device) -> bool:
+        """The rule was fitted to whole models with such products."""
+        return device.capability == 90 and workload.shape["dtype"] != "f32" and workload.size("k") % 128 == 0
 
     def planner(self, config: Config) -> str:
         return "plan_portable"

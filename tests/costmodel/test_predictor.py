@@ -275,3 +275,22 @@ def test_a_users_runs_correct_the_shipped_model_and_are_no_schedules():
     assert (decision.source, decision.file, decision.config["STREAM"]) == ("predicted", correction.file, True)
     assert not best_records() and len(list(predictor_folder(user_models(), "scan").iterdir())) == 1
     assert correct(op, replace(logs, summaries=logs.summaries[:4]), user_models()) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "usual", "other"),
+    [
+        ("fused_linear", "m=16,n=3072,k=2048", "m=16,n=3072,k=1600"),
+        ("attention", "keys=2048,width=128", "keys=2048,width=96"),
+        ("cached_attention", "batch=16,width=64", "batch=16,width=64,dtype=f32"),
+    ],
+)
+def test_on_hopper_the_rule_keeps_a_transformers_usual_shapes(name, usual, other):
+    op = find_operator(name)
+
+    def source(text, gpu):
+        resolver = Resolver(open_database(op), op.seen(parse_workload(op, text).shape), find_device(gpu), eager=False)
+        return resolver.best_kernel().source
+
+    assert [source(usual, "H200"), source(usual, "H100")] == ["default", "default"]
+    assert [source(other, "H200"), source(usual, "A100")] == ["predicted", "predicted"]
