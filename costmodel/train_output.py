@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 
 from costmodel.model_card import HEADINGS, MEASURES, ModelSummary, means
@@ -17,13 +18,16 @@ Scores are on held-out workloads, which the model was not trained on. 1 is best.
 
 
 def print_summary(terminal: Terminal, models: Sequence[ModelSummary], regressions: Sequence[str]) -> None:
-    """The user's own kernels come first, so that they are the last to be left out."""
-    names = sorted(dict.fromkeys(model.op for model in models), key=lambda name: name in operator_names())
+    """The user's own kernels come first, so that they are the last to be left out. Then come the most measured."""
+    configs = Counter[str]()
+    for model in models:
+        configs[model.op] += model.rows
+    names = sorted(configs, key=lambda name: (name in operator_names(), -configs[name]))
     rows = []
     for name in names[:_MOST_OPERATORS]:
         own = [model for model in models if model.op == name]
         scores = means([quality for model in own for quality in model.held_out])
-        rows.append((name, len(own), f"{sum(model.rows for model in own):,}", *scores))
+        rows.append((name, len(own), f"{configs[name]:,}", *scores))
     terminal.table(("operator", "GPUs", "configs", *HEADINGS), rows)
     if len(names) > len(rows):
         terminal.say(f"and {len(names) - len(rows):,} more")

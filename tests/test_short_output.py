@@ -30,7 +30,7 @@ def test_make_tune_prints_at_most_60_lines(tmp_path):
         printed[step[1]] = lines(python(*step, *data, cwd=tmp_path))
     assert len(steps) + sum(map(len, printed.values())) <= 60, printed  # make echoes each command
     assert len(printed["costmodel.train"]) <= 20 and len(printed["search.export"]) <= 12
-    measured = {folder.name for folder in SHIPPED.glob("runs/*")}
+    measured = {log.parent.parent.name for log in SHIPPED.glob("runs/*/*/*.uniform.*")}
     assert measured and measured <= {line.split()[0] for line in printed["costmodel.train"]}
 
 
@@ -42,6 +42,13 @@ def test_train_stays_short_with_many_kernels_and_lists_the_users_first(capsys):
     assert len(printed) + 2 <= 20  # the command's first line and its last
     assert printed[1].startswith("lib.kernel0") and f"and {len(names) - 10} more" in printed
     assert f"{len(names) - 2} more fell" in printed[-1]
+
+
+def test_train_leaves_out_the_least_measured_operators(capsys):
+    names = operator_names()
+    models = [ModelSummary(name, "H100", "", 1, 5 + at, 0, [], [], [], {}) for at, name in enumerate(names)]
+    print_summary(Terminal(False), models, [])
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[1:11]] == [*reversed(names)][:10]
 
 
 def test_train_verbose_scores_each_workload(tmp_path):

@@ -44,7 +44,8 @@ def test_shipped_runs_models_and_schedules_are_those_of_todays_code(name, caplog
     op, measured_on = find_operator(name), {folder.name for folder in (SHIPPED / "runs" / name).glob("*")}
     with caplog.at_level(logging.INFO, "tiletune"):
         assert {model.device.slug for model in current_models(op)} == measured_on
-    assert {each.device.slug for each in known_schedules(name)} == measured_on
+    searched_on = {log.parent.name for log in (SHIPPED / "runs" / name).glob("*/*.jsonl.gz")}  # a survey ships none
+    assert {each.device.slug for each in known_schedules(name)} == searched_on
     assert not caplog.text, "run: python -m costmodel.train --data data --out data/models"
     current = {logs.device.slug: fingerprint(op, logs) for logs in find_gpu_logs([SHIPPED / "runs" / name])}
     assert {each.device.slug: each.fingerprint for each in shipped_predictors(op)} == current, "train them again"
