@@ -2,8 +2,8 @@
 
     python -m benchmarks.predicted [--op NAME]... [--shapes 50] [--searched 5]
 
-On each shape, the dispatcher's choice is timed with the portfolio and PyTorch. The first few are also searched.
-After `tiletune calibrate`, it measures the calibrated predictor.
+On each shape, the dispatcher's choice races the portfolio's fastest config and PyTorch. On the first few, a search's
+winner joins them. After `tiletune calibrate`, so does the choice that was made before it.
 """
 
 import itertools
@@ -12,64 +12,96 @@ import math
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from benchmarks import raw
 from costmodel.history import current_models
-from costmodel.predictor.training import measured_workloads, rival_us
+from costmodel.runlog import Run
 from search.measure.gpu import Gpu
 from search.survey.shapes import drawn_workloads
-from search.survey.survey import Survey
+from search.survey.survey import RACED, Survey
 from space.device import Device
-from space.knobs import config_key
+from space.knobs import Config, config_key
 from space.operator import Operator
 from space.registry import find_operator, operator_names
-from space.select.database import Database, open_database
+from space.select.database import Database, File, open_database
 from space.select.decision import Decision
 from space.select.resolver import Resolver
+from space.select.store import SHIPPED_MODELS, default_files, predictor_files
 from space.workload import Workload
 
-TRIALS = 50
+TRIALS, UNCALIBRATED = 50, "uncalibrated_us"
 
 
-def resolve(database: Database, workload: Workload, device: Device) -> tuple[Decision, float]:
-    """With the milliseconds that it took."""
-    began, shape = time.perf_counter(), database.op.seen(workload.shape)
-    decision = Resolver(database, shape, device, eager=False).resolve(lambda config: None)
-    return decision, (time.perf_counter() - began) * 1e3
+def resolve(database: Database, workload: Workload, device: Device, too_large: Sequence[Config] = ()) -> Decision:
+    resolver = Resolver(database, database.op.seen(workload.shape), device, eager=False)
+    return resolver.resolve(lambda config: "it does not fit the GPU" if config in too_large else None)
+
+
+def milliseconds(database: Database, workload: Workload, device: Device) -> float:
+    began = time.perf_counter()
+    resolve(database, workload, device)
+    return round((time.perf_counter() - began) * 1e3, 3)
 
 
 def measure(op: Operator, gpu: Gpu, shapes: int, searched: int, folder: Path) -> Iterator[dict[str, Any]]:
     database, device = open_database(op), gpu.device()
+    shipped = [path for path in predictor_files(op.name) if path.is_relative_to(SHIPPED_MODELS)]
+    uncalibrated = Database(op, list(map(File.read, default_files(op.name))), shipped)
     survey = Survey(op, gpu, folder, database.predictor(device), cache(partial(current_models, op)))
     workloads = list(itertools.islice(drawn_workloads(op, "held out"), shapes))
-    resolved = {each: resolve(database, each, device) for each in workloads}  # before the compilers take the cores
+    resolve_ms = {each: milliseconds(database, each, device) for each in workloads}  # before the cores are busy
     for at, run in enumerate(survey.run(workloads, searches=False)):
-        decision, resolve_ms = resolved[run.workload]
-        (timed,) = measured_workloads(op, [run])
-        ran_us = timed.times.get(config_key(decision.config)) if decision.config else rival_us(timed)
-        if ran_us is None:  # it was borrowed, and is not in the portfolio
-            ran_us = survey.timed(run.workload, [decision.config or {}], stage="chosen").trials[0].time_us
-        facts = {"shape": op.label(run.workload.shape), "source": decision.source, "ran_us": ran_us or math.inf}
-        facts |= {"predicted_us": decision.time_us if decision.config else decision.rival and decision.rival.time_us}
-        facts |= {"best_us": timed.best_us, "torch_us": rival_us(timed), "resolve_ms": resolve_ms}
+        workload, too_large = run.workload, [trial.config for trial in run.trials if trial.status == "resources"]
+        decision = resolve(database, workload, device, too_large)
+        contenders = {"ran_us": decision.config, "best_us": _winner(run)}
+        if shipped != predictor_files(op.name):
+            contenders[UNCALIBRATED] = resolve(uncalibrated, workload, device, too_large).config
         if at < searched:
-            found = survey.timed(run.workload, [dict(next(iter(timed.times)))], TRIALS - 1, "searched")
-            facts["searched_us"] = found.verdict and found.verdict.time_us
-        yield facts
+            first = [decision.config] if decision.config else []
+            contenders["searched_us"] = _winner(survey.timed(workload, first, TRIALS - len(first), "searched"))
+        facts = {"shape": op.label(workload.shape), "source": decision.source, "resolve_ms": resolve_ms[workload]}
+        predicted_us = decision.time_us if decision.config else decision.rival and decision.rival.time_us
+        yield facts | {"predicted_us": predicted_us} | race(survey, workload, contenders | {"torch_us": None})
+
+
+def race(survey: Survey, workload: Workload, contenders: dict[str, Config | None]) -> dict[str, float]:
+    """Their times in the same rounds. None stands for PyTorch, and a config that fails takes for ever.
+
+    The least of a portfolio's times is partly luck, so its winner is timed again here too.
+    """
+    configs = {config_key(config): config for config in contenders.values() if config}
+    verdict = survey.timed(workload, list(configs.values()), stage=RACED).verdict
+    assert verdict and verdict.rival and verdict.time_us
+    times = {config_key(verdict.config or {}): verdict.time_us, config_key({}): verdict.rival.time_us}
+    times |= {config_key(other.config): other.time_us for other in verdict.others}
+    return {name: times.get(config_key(config or {}), math.inf) for name, config in contenders.items()}
+
+
+def _winner(run: Run) -> Config | None:
+    return run.verdict.config if run.verdict else None
+
+
+def losses_of(cases: list[dict[str, Any]], name: str = "ran_us") -> list[float]:
+    """To the fastest of the portfolio, PyTorch and the choice itself. The least is first."""
+    return sorted(case[name] / min(case["best_us"], case["torch_us"], case["ran_us"], case[name]) - 1 for case in cases)
+
+
+def percentile_95(losses: Sequence[float]) -> float:
+    return losses[math.ceil(0.95 * len(losses)) - 1]
 
 
 def summary(cases: list[dict[str, Any]]) -> dict[str, Any]:
-    losses = sorted(case["ran_us"] / min(case["best_us"], case["torch_us"]) - 1 for case in cases)
+    losses = losses_of(cases)
     searched = [case["ran_us"] / case["searched_us"] - 1 for case in cases if case.get("searched_us")]
     errors = [abs(case["predicted_us"] / case["ran_us"] - 1) for case in cases if case["predicted_us"]]
     return {
         "shapes": len(cases),
         "mean_loss": statistics.mean(losses),
-        "loss_95": losses[math.ceil(0.95 * len(losses)) - 1],
+        "loss_95": percentile_95(losses),
         "loss_to_search": statistics.mean(searched) if searched else None,
         "near_torch": statistics.mean(case["ran_us"] <= 1.05 * case["torch_us"] for case in cases),
         "speedup": statistics.geometric_mean(case["torch_us"] / case["ran_us"] for case in cases),

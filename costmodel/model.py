@@ -60,8 +60,8 @@ class CostModel:
             "rows": self.rows,
             "workloads": self.workloads,
             "columns": self.columns,
-            "speed": self.speed.save_raw("json").decode(),
-            _FAILURE_KEY: self.failure_probability and self.failure_probability.save_raw("json").decode(),
+            "speed": _as_text(self.speed),
+            _FAILURE_KEY: self.failure_probability and _as_text(self.failure_probability),
         }
         write_atomically(path, gzip.compress(json.dumps(document).encode(), mtime=0))
 
@@ -103,6 +103,14 @@ def fit(device: Device, groups: Sequence[Group], seed: int = 0, depth: int = 7) 
         base = float(np.clip(failed.mean(), 0.01, 0.5))
         failure_trees = xgboost.train(_FAILURE | chosen | {"base_score": base}, data, 25)
     return CostModel(device, columns, speed_trees, failure_trees, len(speed), len({group.workload for group in groups}))
+
+
+def _as_text(booster: xgboost.Booster) -> str:
+    """XGBoost's JSON, with blanks for the statistics that neither predictions nor gains use. They are half its size."""
+    document = json.loads(booster.save_raw("json"))
+    for tree in document["learner"]["gradient_booster"]["model"]["trees"]:
+        tree["base_weights"] = tree["sum_hessian"] = [0.0] * len(tree["sum_hessian"])
+    return json.dumps(document, separators=(",", ":"))
 
 
 def _booster(text: str) -> xgboost.Booster:

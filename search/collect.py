@@ -38,7 +38,7 @@ from space.select.nearest import fitted
 from space.select.store import shipped_schedules
 from space.task import Task, parse_workload
 from space.terminal import run
-from space.workload import distance
+from space.workload import Workload, distance
 
 _RETIMED, _NEIGHBOURS = 20, 7
 _DEEP_TRIALS, _DEEP_RETIMED = 250, 30
@@ -81,11 +81,18 @@ class Collector:
         return list(map(_with_whole_cost, self.verdicts.values()))
 
     def survey(self, count: int, deadline: float = math.inf) -> int:
-        """Time the portfolio of the named workloads' winners on that many drawn shapes. Returns how many are done."""
-        named = [run for run in self._runs() if run.strategy != SURVEY]
-        predictor = fit_predictor(measured) if (measured := measured_workloads(self.op, named)) else None
-        survey = Survey(self.op, self.gpu, self.folder, predictor, cache(partial(fit_models, self.op, named)))
-        return sum(1 for _ in survey.run(list(itertools.islice(drawn_workloads(self.op, "shipped"), count)), deadline))
+        """Time a portfolio on that many drawn shapes, in two halves. Returns how many are done.
+
+        Each half follows a predictor of all runs before it. So the second times what the first has taught to choose.
+        """
+        workloads = list(itertools.islice(drawn_workloads(self.op, "shipped"), count))
+        return sum(self._survey(half, deadline) for half in (workloads[: count // 2], workloads[count // 2 :]))
+
+    def _survey(self, workloads: Sequence[Workload], deadline: float) -> int:
+        runs = self._runs()
+        predictor = fit_predictor(measured) if (measured := measured_workloads(self.op, runs)) else None
+        models = cache(partial(fit_models, self.op, [run for run in runs if run.strategy != SURVEY]))
+        return sum(1 for _ in Survey(self.op, self.gpu, self.folder, predictor, models).run(workloads, deadline))
 
     def _search(self, name: str, models: Callable[[], Sequence[CostModel]]) -> None:
         guesses = self.op.promising(parse_workload(self.op, name), self.gpu.setup.device)

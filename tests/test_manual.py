@@ -108,7 +108,10 @@ def test_untuned_shapes_are_summed_up_by_operator_and_together(tmp_path):
         times = {"ran_us": 11, "predicted_us": 10.5, "best_us": 10, "torch_us": 22, "resolve_ms": 1}
         cases = [{"shape": shape, "source": "predicted", **times} for shape in shapes]
         raw.write(tmp_path, f"predicted-{op}", "a command", "NVIDIA Card", {"op": op, "cases": cases})
-    text = kernels.predicted(tmp_path)
+    calibrated = {"op": "scan", "cases": [cases[0] | {"uncalibrated_us": 15}]}
+    raw.write(tmp_path, "predicted-scan", "a command", "NVIDIA Other", calibrated)
+    assert "| scan | Other | 1 | 50.0% | 50.0% | 10.0% | 10.0% |" in kernels.calibrated(tmp_path)
+    assert "Other" not in (text := kernels.predicted(tmp_path))
     assert "`linear` | Card | 1 |" in text and "| all of these | Card | 3 | 10.0% | 10.0% |  | 100.0% |" in text
 
 

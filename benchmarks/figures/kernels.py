@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from statistics import geometric_mean, mean
+from typing import Any
 
 from benchmarks import raw
 from benchmarks.figures.markdown import short, table, with_origin
-from benchmarks.predicted import summary
+from benchmarks.predicted import UNCALIBRATED, losses_of, percentile_95, summary
 from space.formats.bench_results import OURS, PYTORCH, BenchResult, read_results
 from space.formats.schedule_file import read_schedules
 from space.select.nearest import loss_of
@@ -120,7 +121,7 @@ def sustained(folder: Path) -> str:
 
 
 def predicted(folder: Path) -> str:
-    documents, groups = raw.read(folder, "predicted-*"), defaultdict(list)
+    documents, groups = _live(folder, is_calibrated=False), defaultdict(list)
     for document in documents:
         op = document["results"]["op"]
         for case in document["results"]["cases"]:
@@ -135,6 +136,22 @@ def predicted(folder: Path) -> str:
     losses = "mean loss", "95th percentile", "to a search", "times within 10%", "ran our kernel"
     header = "operator", "GPU", "shapes", *losses, "within 5% of PyTorch", "over PyTorch", "ms to choose"
     return with_origin(table(header, rows), documents)
+
+
+def calibrated(folder: Path) -> str:
+    documents, rows = _live(folder, is_calibrated=True), []
+    for document in documents:
+        cases = document["results"]["cases"]
+        losses = [losses_of(cases, name) for name in (UNCALIBRATED, "ran_us")]
+        cells = [f"{measure(own):.1%}" for own in losses for measure in (mean, percentile_95)]
+        rows.append((document["results"]["op"], short(document["gpu"]), len(cases), *cells))
+    header = "operator", "GPU", "shapes", "mean loss before", "95th percentile", "mean loss after", "95th percentile"
+    return with_origin(table(header, rows), documents)
+
+
+def _live(folder: Path, is_calibrated: bool) -> list[dict[str, Any]]:
+    documents = raw.read(folder, "predicted-*")
+    return [each for each in documents if (UNCALIBRATED in each["results"]["cases"][0]) == is_calibrated]
 
 
 def _is_half_linear(op: str, label: str) -> bool:

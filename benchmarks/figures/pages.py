@@ -41,6 +41,7 @@ def generated(folder: Path = raw.FOLDER) -> dict[Path, str]:
         "judge": partial(models.judge, folder),
         "held-out": replays.held_out,
         "predicted": partial(kernels.predicted, folder),
+        "calibrated": partial(kernels.calibrated, folder),
         "calibration": partial(replays.calibration, folder),
         "later-keys": partial(replays.later_keys, folder),
         "own-spaces": partial(replays.own_spaces, folder),

@@ -35,6 +35,7 @@ from space.select.predictor import Predictor, floor_us
 from space.task import Task
 from space.workload import Workload
 
+RACED = "raced"  # the stage in which every config is a finalist
 _SEARCH_TRIALS, _FINALISTS = 24, 3
 _SEARCHES_AFTER = 12, 25, 50, 100, 200, 400  # that many shapes
 _FIRST_SEARCHES = 1, 5  # a new architecture needs its variants early
@@ -100,7 +101,8 @@ class Survey:
             sampler = make_sampler(strategy, task, runner.space, runner.setup.device, models=models)
             for config in configs:
                 sampler.enqueue(config)
-            run_into(path, Tuning(sampler, runner), SURVEY, len(configs) + further_trials, _FINALISTS)
+            finalists = len(configs) if stage == RACED else _FINALISTS
+            run_into(path, Tuning(sampler, runner), SURVEY, len(configs) + further_trials, finalists)
         return read_run(path)
 
     @cached_property
