@@ -86,7 +86,8 @@ class Collector:
         Each half follows a predictor of all runs before it. So the second times what the first has taught to choose.
         """
         workloads = list(itertools.islice(drawn_workloads(self.op, "shipped"), count))
-        return sum(self._survey(half, deadline) for half in (workloads[: count // 2], workloads[count // 2 :]))
+        done = self._survey(workloads[: count // 2], deadline)
+        return done if time.monotonic() > deadline else self._survey(workloads, deadline)
 
     def _survey(self, workloads: Sequence[Workload], deadline: float) -> int:
         runs = self._runs()

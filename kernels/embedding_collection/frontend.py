@@ -27,7 +27,6 @@ from tiletune.kernels.embedding_collection.layout import (
     sources_of,
 )
 from tiletune.kernels.embedding_collection.lookups import (
-    among_others,
     bag_sizes,
     can_split,
     each_feature,
@@ -38,6 +37,7 @@ from tiletune.kernels.embedding_collection.lookups import (
     lookup_shape,
     lookup_traits,
     mistake,
+    pooled_among_others,
     uncovered,
     with_contiguous_bags,
 )
@@ -128,7 +128,10 @@ def fallback(call: CollectionCall) -> Tensor:
         check(call)
     split = can_split(call)
     features = [each._replace(sparse=call.sparse) for each in each_feature(call, call.weights, split)]
-    return torch.cat([_pooled(each) if split else _pooled(among_others(each))[1:] for each in features], 1)
+    if split:
+        return torch.cat(list(map(_pooled, features)), 1)
+    pairs = zip(features, features_of(call), strict=True)
+    return torch.cat([pooled_among_others(_pooled, each, own.place, call) for each, own in pairs], 1)
 
 
 def _pooled(feature: BagCall) -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -155,11 +155,15 @@ def each_feature(call: Any, tables: Sequence[Any], split: bool = True) -> list[B
     return found
 
 
-def among_others(feature: BagCall) -> BagCall:
-    """Of joined bags that were not split. The indices of earlier features make one more bag, which comes first."""
-    indices, offsets = feature.indices, feature.offsets
-    own = torch.arange(indices.shape[0], device=indices.device) >= offsets[0]
-    return feature._replace(indices=indices * own, offsets=torch.nn.functional.pad(offsets, (1, 0)))
+def pooled_among_others(pool: Callable[[BagCall], Tensor], feature: BagCall, place: int, call: Any) -> Tensor:
+    """For joined bags that were not split. All features' bags are pooled, and the others' look up row 0.
+
+    They stay apart, since PyTorch goes through a bag one index at a time. As one bag, they would take it seconds.
+    """
+    places, bags = torch.arange(feature.indices.shape[0], device=feature.indices.device), bags_of(call)
+    is_own = (places >= feature.offsets[0]) & (places < feature.offsets[-1])
+    everything = pool(feature._replace(indices=feature.indices * is_own, offsets=call.offsets[0]))
+    return everything.narrow(0, place * bags, bags).clone()  # which frees the rest
 
 
 def bounds_of(feature: BagCall) -> Tensor:

@@ -83,7 +83,7 @@ class PlanMeasurer(Measurer):
                 passed.append(trial.config)
         if not passed:
             return FinalRounds((), failures=tuple(failures))
-        limit_s = SETUP_S + self._timer.limit_s * len(passed)
+        limit_s = (0 if self._task.brief else SETUP_S) + self._timer.limit_s * len(passed)
         drift = None if self._task.brief else self._drift
         reply = self._call(gpu_tasks.retime, place, drift, passed, limit_s=limit_s)
         if reply.failure:

@@ -44,9 +44,11 @@ class Timer:
             return
         self._graph = _capture(self._cycle) if gpu else None
         # Starting a short graph is much of its time, so the right length may take two steps to find.
-        while gpu and (calls := min(math.ceil(graph_us / self.read(1)), len(inputs))) > 1.3 * self._calls:
+        while gpu and (calls := min(math.ceil(graph_us / (time_us := self.read(1))), len(inputs))) > 1.3 * self._calls:
             self._calls = calls
             self._graph = _capture(self._cycle)
+        if gpu and graph_us < GRAPH_US and time_us > _RUN_ONCE_US:  # some calls do more work when they are captured
+            self._long_us = time_us
 
     def read(self, readings: int) -> float:
         """Microseconds per call."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterable, Sequence
+from functools import partial
 from operator import attrgetter, index
 from types import NoneType
 from typing import Any
@@ -19,8 +20,8 @@ from tiletune.kernels.embedding_bag.frontend import arguments as table_arguments
 from tiletune.kernels.embedding_bag.frontend import fallback as table_in_torch
 from tiletune.kernels.embedding_bag.layout import BagCall
 from tiletune.kernels.embedding_collection.frontend import as_call
-from tiletune.kernels.embedding_collection.layout import NONE, CollectionCall
-from tiletune.kernels.embedding_collection.lookups import among_others, can_split, each_feature, listed, mistake
+from tiletune.kernels.embedding_collection.layout import NONE, CollectionCall, features_of
+from tiletune.kernels.embedding_collection.lookups import can_split, each_feature, listed, mistake, pooled_among_others
 from tiletune.training.misuse import are_parameters, check_forward, watch_scalers
 from tiletune.training.optimizer import TableOptimizer
 from tiletune.training.stepping import pooled, pooled_for_step
@@ -165,9 +166,8 @@ class EmbeddingBags(nn.Module):
             raise InputError(f"{problem}.")
         split = can_split(call)
         feature = each_feature(call, call.weights, split)[0]._replace(mode="max", per_sample_weights=None)
-        if split:
-            return self._largest_of(feature, numbers, steps)
-        return self._largest_of(among_others(feature), numbers, steps)[1:]
+        pool = partial(self._largest_of, numbers=numbers, steps=steps)
+        return pool(feature) if split else pooled_among_others(pool, feature, features_of(call)[0].place, call)
 
     def _largest_of(self, feature: BagCall, numbers: Sequence[int], steps: bool) -> Tensor:
         """For a step, the rows are looked up as bags of one, which PyTorch pools."""

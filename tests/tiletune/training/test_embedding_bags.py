@@ -270,6 +270,22 @@ def test_the_optimizer_of_meta_tables_gets_its_first_state():
     assert_close(made("meta").to_empty(device=WHERE).optimizer.state_dict(), made(WHERE).optimizer.state_dict())
 
 
+def test_pytorch_is_given_no_longer_bag_where_joined_bags_cannot_be_split(monkeypatch):
+    modules, pool, longest = varied(), torch.embedding_bag, []
+    lists = batch(modules, bags=9)
+    expected, (values, offsets) = loop(modules, *lists), joined(*lists)
+
+    def noting(weight, indices, starts, *others):
+        longest.append(int(starts.diff(append=starts.new_tensor([len(indices)])).max()))
+        return pool(weight, indices, starts, *others)
+
+    monkeypatch.setattr(torch, "embedding_bag", noting)
+    monkeypatch.setattr("tiletune.kernels.embedding_collection.lookups.is_followed", lambda: True)
+    monkeypatch.setenv("TILETUNE_MODE", "off")
+    assert_close(tiletune.EmbeddingBags(modules)(values, offsets), expected)
+    assert max(longest) == offsets.diff().max()
+
+
 def test_a_traced_maximum_reads_the_joined_offsets():
     bags, first = tiletune.EmbeddingBags(modules := [table(), table(mode="max")]), batch(modules)
     traced, other = make_fx(lambda *inputs: bags(*inputs))(*joined(*first)), [each[::-1] for each in first]
