@@ -282,6 +282,7 @@ def test_a_users_runs_correct_the_shipped_model_and_are_no_schedules():
     [
         ("fused_linear", "m=16,n=3072,k=2048", "m=16,n=3072,k=1600"),
         ("attention", "keys=2048,width=128", "keys=2048,width=96"),
+        ("fused_quant_linear", "8b-up", "8b-up,format=q3_k"),
         ("cached_attention", "batch=16,width=64", "batch=16,width=64,dtype=f32"),
     ],
 )
