@@ -193,7 +193,7 @@ def test_a_config_that_must_move_stays_on_the_tensor_cores():
         assert OP.default(workload, device)["variant"] == OP.space(workload, device).closest(lent)["variant"] == "warps"
 
 
-def test_the_predictor_chooses_among_its_own_kernels_unless_the_rule_takes_teams():
+def test_the_predictor_chooses_unless_the_rule_takes_teams():
     database, h100 = open_database(OP), find_device("H100")
     for text, by_rule, source, variant in [
         ("q4_k-up-32", "tiles", "tuned", "tiles"),
@@ -203,8 +203,8 @@ def test_the_predictor_chooses_among_its_own_kernels_unless_the_rule_takes_teams
         ("batch=600,n=524288", "tiles", "predicted", "tiles"),  # too large for teams, and for dense's scratch
         ("dtype=bf16", "direct", "predicted", "warps"),
         ("batch=8,dtype=bf16", "warps", "predicted", "warps"),
-        ("format=q4_0", "direct", "default", "direct"),
-        ("format=iq4_xs,batch=64", "staged", "default", "staged"),
+        ("format=q4_0", "direct", "predicted", "direct"),
+        ("format=iq4_xs,batch=64", "staged", "predicted", "teams"),
     ]:
         decision = Resolver(database, (workload := parse_workload(OP, text)).shape, h100).best_kernel()
         assert OP.default(workload, h100)["variant"] == by_rule, text
