@@ -22,7 +22,7 @@ from costmodel.history import current_models
 from costmodel.runlog import Run
 from search.measure.gpu import Gpu
 from search.survey.shapes import drawn_workloads
-from search.survey.survey import RACED, Survey
+from search.survey.survey import Survey
 from space.device import Device
 from space.knobs import Config, config_key
 from space.operator import Operator
@@ -49,7 +49,8 @@ def milliseconds(database: Database, workload: Workload, device: Device) -> floa
 
 def measure(op: Operator, gpu: Gpu, shapes: int, searched: int, folder: Path) -> Iterator[dict[str, Any]]:
     database, device = open_database(op), gpu.device()
-    shipped = [path for path in predictor_files(op.name) if path.is_relative_to(SHIPPED_MODELS)]
+    in_force = predictor_files(op.name)
+    shipped = [path for path in in_force if path.is_relative_to(SHIPPED_MODELS)]
     uncalibrated = Database(op, list(map(File.read, default_files(op.name))), shipped)
     survey = Survey(op, gpu, folder, database.predictor(device), cache(partial(current_models, op)))
     workloads = list(itertools.islice(drawn_workloads(op, "held out"), shapes))
@@ -58,7 +59,7 @@ def measure(op: Operator, gpu: Gpu, shapes: int, searched: int, folder: Path) ->
         workload, too_large = run.workload, [trial.config for trial in run.trials if trial.status == "resources"]
         decision = resolve(database, workload, device, too_large)
         contenders = {"ran_us": decision.config, "best_us": _winner(run)}
-        if shipped != predictor_files(op.name):
+        if shipped != in_force:
             contenders[UNCALIBRATED] = resolve(uncalibrated, workload, device, too_large).config
         if at < searched:
             first = [decision.config] if decision.config else []
@@ -74,7 +75,7 @@ def race(survey: Survey, workload: Workload, contenders: dict[str, Config | None
     The least of a portfolio's times is partly luck, so its winner is timed again here too.
     """
     configs = {config_key(config): config for config in contenders.values() if config}
-    verdict = survey.timed(workload, list(configs.values()), stage=RACED).verdict
+    verdict = survey.timed(workload, list(configs.values()), stage="raced", finalists=len(configs)).verdict
     assert verdict and verdict.rival and verdict.time_us
     times = {config_key(verdict.config or {}): verdict.time_us, config_key({}): verdict.rival.time_us}
     times |= {config_key(other.config): other.time_us for other in verdict.others}

@@ -35,7 +35,6 @@ from space.select.predictor import Predictor, floor_us
 from space.task import Task
 from space.workload import Workload
 
-RACED = "raced"  # the stage in which every config is a finalist
 _SEARCH_TRIALS, _FINALISTS = 24, 3
 _SEARCHES_AFTER = 12, 25, 50, 100, 200, 400  # that many shapes
 _FIRST_SEARCHES = 1, 5  # a new architecture needs its variants early
@@ -91,7 +90,12 @@ class Survey:
                 yield run
 
     def timed(
-        self, workload: Workload, configs: Sequence[Config], further_trials: int = 0, stage: str = "timed"
+        self,
+        workload: Workload,
+        configs: Sequence[Config],
+        further_trials: int = 0,
+        stage: str = "timed",
+        finalists: int = _FINALISTS,
     ) -> Run:
         """A run of these configs, and then of a guided search's."""
         path = self._path(workload, stage)
@@ -101,7 +105,6 @@ class Survey:
             sampler = make_sampler(strategy, task, runner.space, runner.setup.device, models=models)
             for config in configs:
                 sampler.enqueue(config)
-            finalists = len(configs) if stage == RACED else _FINALISTS
             run_into(path, Tuning(sampler, runner), SURVEY, len(configs) + further_trials, finalists)
         return read_run(path)
 
