@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from space.compat.triton_internals import hold_gluon_modules, round_to_tf32
+from space.compat.triton_internals import helpers_hashed_first, hold_gluon_modules, round_to_tf32
 from space.workload import dtype_bytes
 
 Call = Any  # an operator's NamedTuple of arguments: tensors or their Specs, lists of those, and plain values
@@ -126,7 +126,8 @@ class Launch:
         options = {"enable_fp_fusion": True, **self.options}  # schedules were tuned so, and Triton's default changes
         values = (value.example() if isinstance(value, Descriptor) else example_of(value) for value in self.values)
         try:
-            binary = self.kernel.run(*values, grid=None, warmup=True, **options)
+            with helpers_hashed_first():
+                binary = self.kernel.run(*values, grid=None, warmup=True, **options)
         finally:
             hold_gluon_modules()
         round_to_tf32(binary, [value.tf32 for value in self.values if isinstance(value, Descriptor)])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import os
 import re
 import subprocess
@@ -139,6 +140,29 @@ def hash_triton() -> str:
     from triton.runtime.cache import triton_key
 
     return triton_key()
+
+
+@contextlib.contextmanager
+def helpers_hashed_first() -> Iterator[None]:
+    """Within the block, a kernel gets the same key for Triton's cache in every process.
+
+    In Triton 3.6, a helper's global constants count towards the key only if something has hashed that helper before.
+    A process that met the kernels in another order would then compile them all again.
+    """
+    from triton.runtime.jit import DependenciesFinder
+
+    update = inspect.unwrap(DependenciesFinder._update_hash)  # another thread may be within the block
+
+    @wraps(update)
+    def with_key(finder: Any, helper: Any) -> None:
+        hash(helper.cache_key)
+        update(finder, helper)
+
+    DependenciesFinder._update_hash = with_key
+    try:
+        yield
+    finally:
+        DependenciesFinder._update_hash = update
 
 
 def loaded_launcher(binary: Any) -> tuple[Callable[..., None], tuple]:
