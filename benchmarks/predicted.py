@@ -24,7 +24,7 @@ from search.measure.gpu import Gpu
 from search.survey.shapes import drawn_workloads
 from search.survey.survey import Survey
 from space.device import Device
-from space.knobs import Config, config_key
+from space.knobs import Config, config_key, show
 from space.operator import Operator
 from space.registry import find_operator, operator_names
 from space.select.database import Database, File, open_database
@@ -64,9 +64,10 @@ def measure(op: Operator, gpu: Gpu, shapes: int, searched: int, folder: Path) ->
         if at < searched:
             first = [decision.config] if decision.config else []
             contenders["searched_us"] = _winner(survey.timed(workload, first, TRIALS - len(first), "searched"))
-        facts = {"shape": op.label(workload.shape), "source": decision.source, "resolve_ms": resolve_ms[workload]}
+        facts = {"shape": op.label(workload.shape), "source": decision.source, "config": show(decision.config or {})}
         predicted_us = decision.time_us if decision.config else decision.rival and decision.rival.time_us
-        yield facts | {"predicted_us": predicted_us} | race(survey, workload, contenders | {"torch_us": None})
+        times = {"resolve_ms": resolve_ms[workload], "predicted_us": predicted_us}
+        yield facts | times | race(survey, workload, contenders | {"torch_us": None})
 
 
 def race(survey: Survey, workload: Workload, contenders: dict[str, Config | None]) -> dict[str, float]:

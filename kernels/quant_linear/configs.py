@@ -338,7 +338,7 @@ def default(workload: Workload, device: Device) -> Config:
 
 
 def promising(workload: Workload, device: Device) -> Iterator[Config]:
-    """What the predictors have not seen: `teams` by rule, and the neighbours of the rule's other new variants."""
+    """`teams` by rule. And where the rule takes one of fused_quant_linear's variants, its config and the neighbours."""
     if _has_teams(workload, device):
         yield _teams_by_rule(workload, device)
     if (config := default(workload, device))["variant"] not in OWN_VARIANTS:
