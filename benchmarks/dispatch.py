@@ -1,9 +1,10 @@
-"""The dispatcher's cost on a GPU: host time beside hand-written wrappers.
+"""The dispatcher's cost on a GPU: host time beside hand-written wrappers, and the time to choose for a new shape.
 
 python -m benchmarks.dispatch
 """
 
 import statistics
+import time
 from collections.abc import Callable
 
 import torch
@@ -13,7 +14,12 @@ from torch import Tensor
 
 import tiletune
 from benchmarks import raw
+from benchmarks.predicted import SHAPES, held_out, resolve
 from search.measure.timing import host_us
+from space.device import Device, query_device
+from space.operator import Operator
+from space.registry import find_operator, operator_names
+from space.select.database import open_database
 from tiletune.kernels.embedding_bag.kernel import embedding_bag_whole
 
 
@@ -63,12 +69,26 @@ def host_times() -> dict[str, float]:
     return {name: round(statistics.median(readings), 2) for name, readings in by_call}
 
 
+def choosing_ms(op: Operator, device: Device) -> list[float]:
+    """For one new shape after another, with no compile. The first reads the predictor."""
+    database, times = open_database(op), []
+    for workload in held_out(op, SHAPES):
+        began = time.perf_counter()
+        resolve(database, workload, device)
+        times.append(round((time.perf_counter() - began) * 1e3, 2))
+    return times
+
+
 def main() -> None:
-    options, times = raw.parser(__doc__).parse_args(), host_times()
-    for name, time_us in times.items():
+    options, device = raw.parser(__doc__).parse_args(), query_device(0)
+    choosing = {name: choosing_ms(find_operator(name), device) for name in operator_names()}
+    for name, own in choosing.items():
+        print(f"{name}: {statistics.median(own):.1f} ms to choose for a new shape")
+    raw.write(options.out, "choosing", "python -m benchmarks.dispatch", device.name, choosing)
+    for name, time_us in (times := host_times()).items():
         print(f"{name}: {time_us:.1f} µs of host time")
     print(tiletune.decisions()[-1])
-    raw.write(options.out, "dispatch", "python -m benchmarks.dispatch", torch.cuda.get_device_name(), times)
+    raw.write(options.out, "dispatch", "python -m benchmarks.dispatch", device.name, times)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,6 @@ import json
 import math
 import statistics
 import tempfile
-import time
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from pathlib import Path
@@ -33,7 +32,7 @@ from space.select.resolver import Resolver
 from space.select.store import SHIPPED_MODELS, default_files, predictor_files
 from space.workload import Workload
 
-TRIALS, UNCALIBRATED = 50, "uncalibrated_us"
+SHAPES, TRIALS, UNCALIBRATED = 50, 50, "uncalibrated_us"
 
 
 def resolve(database: Database, workload: Workload, device: Device, too_large: Sequence[Config] = ()) -> Decision:
@@ -41,10 +40,8 @@ def resolve(database: Database, workload: Workload, device: Device, too_large: S
     return resolver.resolve(lambda config: "it does not fit the GPU" if config in too_large else None)
 
 
-def milliseconds(database: Database, workload: Workload, device: Device) -> float:
-    began = time.perf_counter()
-    resolve(database, workload, device)
-    return round((time.perf_counter() - began) * 1e3, 3)
+def held_out(op: Operator, count: int) -> list[Workload]:
+    return list(itertools.islice(drawn_workloads(op, "held out"), count))
 
 
 def measure(op: Operator, gpu: Gpu, shapes: int, searched: int, folder: Path) -> Iterator[dict[str, Any]]:
@@ -53,9 +50,7 @@ def measure(op: Operator, gpu: Gpu, shapes: int, searched: int, folder: Path) ->
     shipped = [path for path in in_force if path.is_relative_to(SHIPPED_MODELS)]
     uncalibrated = Database(op, list(map(File.read, default_files(op.name))), shipped)
     survey = Survey(op, gpu, folder, database.predictor(device), cache(partial(current_models, op)))
-    workloads = list(itertools.islice(drawn_workloads(op, "held out"), shapes))
-    resolve_ms = {each: milliseconds(database, each, device) for each in workloads}  # before the cores are busy
-    for at, run in enumerate(survey.run(workloads, searches=False)):
+    for at, run in enumerate(survey.run(held_out(op, shapes), searches=False)):
         workload, too_large = run.workload, [trial.config for trial in run.trials if trial.status == "resources"]
         decision = resolve(database, workload, device, too_large)
         contenders = {"ran_us": decision.config, "best_us": _winner(run)}
@@ -66,8 +61,7 @@ def measure(op: Operator, gpu: Gpu, shapes: int, searched: int, folder: Path) ->
             contenders["searched_us"] = _winner(survey.timed(workload, first, TRIALS - len(first), "searched"))
         facts = {"shape": op.label(workload.shape), "source": decision.source, "config": show(decision.config or {})}
         predicted_us = decision.time_us if decision.config else decision.rival and decision.rival.time_us
-        times = {"resolve_ms": resolve_ms[workload], "predicted_us": predicted_us}
-        yield facts | times | race(survey, workload, contenders | {"torch_us": None})
+        yield facts | {"predicted_us": predicted_us} | race(survey, workload, contenders | {"torch_us": None})
 
 
 def race(survey: Survey, workload: Workload, contenders: dict[str, Config | None]) -> dict[str, float]:
@@ -109,14 +103,13 @@ def summary(cases: list[dict[str, Any]]) -> dict[str, Any]:
         "speedup": statistics.geometric_mean(case["torch_us"] / case["ran_us"] for case in cases),
         "ours": statistics.mean(case["source"] != "torch" for case in cases),
         "times_within_10_percent": sum(error <= 0.1 for error in errors) / len(cases),
-        "resolve_ms": statistics.median(case["resolve_ms"] for case in cases),
     }
 
 
 def main() -> None:
     parser = raw.parser(__doc__)
     parser.add_argument("--op", action="append", choices=operator_names())
-    parser.add_argument("--shapes", type=int, default=50)
+    parser.add_argument("--shapes", type=int, default=SHAPES)
     parser.add_argument("--searched", type=int, default=5)
     options = parser.parse_args()
     with Gpu() as gpu, tempfile.TemporaryDirectory() as scratch:

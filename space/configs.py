@@ -175,9 +175,10 @@ class Space:
 
     def nearest_valid(self, wish: Config) -> Config:
         """As `closest`, for an operator's default, which must exist."""
+        if config := self.closest(wish):
+            return config
         configs = iter(self) if self.bound <= 500 * _LISTABLE else self.shuffled(random.Random(0))
-        config = self.closest(wish) or next(configs, None)
-        if config is None:
+        if (config := next(configs, None)) is None:
             raise InputError("this shape is too large for any config. Choose a smaller one.")
         return config
 

@@ -105,7 +105,7 @@ def test_a_models_speedup_is_over_the_faster_rival(tmp_path):
 
 def test_untuned_shapes_are_summed_up_by_operator_and_together(tmp_path):
     for op, shapes in {"matmul": ("m=8", "m=8,dtype=f32"), "scan": ("rows=2",)}.items():
-        times = {"ran_us": 11, "predicted_us": 10.5, "best_us": 10, "torch_us": 22, "resolve_ms": 1}
+        times = {"ran_us": 11, "predicted_us": 10.5, "best_us": 10, "torch_us": 22}
         cases = [{"shape": shape, "source": "predicted", **times} for shape in shapes]
         raw.write(tmp_path, f"predicted-{op}", "a command", "NVIDIA Card", {"op": op, "cases": cases})
     calibrated = {"op": "scan", "cases": [cases[0] | {"uncalibrated_us": 15}]}

@@ -132,9 +132,9 @@ def predicted(folder: Path) -> str:
         found = summary(cases)
         shares = [found[each] for each in ("mean_loss", "loss_95", "loss_to_search", "times_within_10_percent", "ours")]
         cells = ("" if share is None else f"{share:.1%}" for share in (*shares, found["near_torch"]))
-        rows.append((name, gpu, len(cases), *cells, f"{found['speedup']:.2f}x", f"{found['resolve_ms']:.1f}"))
+        rows.append((name, gpu, len(cases), *cells, f"{found['speedup']:.2f}x"))
     losses = "mean loss", "95th percentile", "to a search", "times within 10%", "ran our kernel"
-    header = "operator", "GPU", "shapes", *losses, "within 5% of PyTorch", "over PyTorch", "ms to choose"
+    header = "operator", "GPU", "shapes", *losses, "within 5% of PyTorch", "over PyTorch"
     return with_origin(table(header, rows), documents)
 
 

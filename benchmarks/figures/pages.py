@@ -29,6 +29,7 @@ def generated(folder: Path = raw.FOLDER) -> dict[Path, str]:
         "tuning": partial(tuners.main_job, folder),
         "autotune": partial(tuners.autotune, folder),
         "dispatch": partial(tuners.dispatch, folder),
+        "choosing": partial(tuners.choosing, folder),
         "eager": partial(tuners.eager, folder),
         "whole": partial(models.whole, folder),
         "gguf": partial(quantized.gguf, folder),

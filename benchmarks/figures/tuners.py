@@ -82,6 +82,16 @@ def dispatch(folder: Path) -> str:
     )
 
 
+def choosing(folder: Path) -> str:
+    documents = raw.read(folder, "choosing")
+    rows = [
+        (short(each["gpu"]), op, f"{first:.0f}", f"{median(later):.1f}")
+        for each in documents
+        for op, (first, *later) in each["results"].items()
+    ]
+    return with_origin(table(("host of", "operator", "ms for the first shape", "for a later one"), rows), documents)
+
+
 def eager(folder: Path) -> str:
     documents = raw.read(folder, "eager")
     rows = [

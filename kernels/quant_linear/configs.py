@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 
 from space.configs import Constraint, Space, per_config
 from space.device import Device
@@ -36,11 +36,12 @@ _WORDS = {
 }  # fmt: skip
 
 
-def weights_of(workload: Workload) -> list[tuple[str, int]]:
+@lru_cache(maxsize=8)
+def weights_of(workload: Workload) -> tuple[tuple[str, int], ...]:
     """The format of each, as GGUF spells it, and its rows."""
     shape, first = workload.shape, str(workload.shape["format"])
     pairs = [(str(shape.get(f"format{at}", "same")), int(shape.get(f"n{at}", 0))) for at in ("", "2", "3")]
-    return [((first if format == "same" else format).upper(), n) for format, n in pairs if n]
+    return tuple(((first if format == "same" else format).upper(), n) for format, n in pairs if n)
 
 
 def work(workload: Workload) -> Work:
