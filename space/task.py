@@ -114,8 +114,8 @@ class Tunable:
         """What to try when no schedule applies."""
         return [self.default(workload, device)]
 
-    def prefers_default(self, workload: Workload, device: Device) -> bool:
-        """True where `default` was fitted to whole models. A predictor then leaves it only for a clear gain."""
+    def rule_beats_predictor(self, workload: Workload, device: Device) -> bool:
+        """True where `default` is to choose for an untuned shape, though there is a predictor."""
         return False
 
     def left_to_torch(self, workload: Workload) -> str | None:

@@ -245,7 +245,7 @@ class Attention(Operator):
     work = staticmethod(work)
     draw = staticmethod(draw)
 
-    def prefers_default(self, workload: Workload, device: Device) -> bool:
+    def rule_beats_predictor(self, workload: Workload, device: Device) -> bool:
         """The rule was fitted to whole models with such heads."""
         return device.capability == 90 and workload.shape["dtype"] != "f32" and workload.size("width") in (64, 128)
 

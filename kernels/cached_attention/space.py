@@ -84,8 +84,8 @@ class CachedAttention(Operator):
     def promising(self, workload: Workload, device: Device) -> Iterator[Config]:
         yield from ATTENTION.promising(unfolded(workload), device)
 
-    def prefers_default(self, workload: Workload, device: Device) -> bool:
-        return ATTENTION.prefers_default(unfolded(workload), device)
+    def rule_beats_predictor(self, workload: Workload, device: Device) -> bool:
+        return ATTENTION.rule_beats_predictor(unfolded(workload), device)
 
     def features(self, workload: Workload, device: Device, config: Config) -> dict[str, float]:
         return ATTENTION.features(unfolded(workload), device, config)

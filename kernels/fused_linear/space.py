@@ -314,7 +314,7 @@ class FusedLinear(Operator):
     def default(self, workload: Workload, device: Device) -> Config:
         return next(promising(workload, device))
 
-    def prefers_default(self, workload: Workload, device: Device) -> bool:
+    def rule_beats_predictor(self, workload: Workload, device: Device) -> bool:
         """The rule was fitted to whole models with such products."""
         return device.capability == 90 and workload.shape["dtype"] != "f32" and workload.size("k") % 128 == 0
 

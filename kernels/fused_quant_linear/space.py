@@ -78,7 +78,7 @@ class FusedQuantLinear(QuantProduct):
         return work(workload)
 
     @staticmethod
-    def prefers_default(workload: Workload, device: Device) -> bool:
+    def rule_beats_predictor(workload: Workload, device: Device) -> bool:
         """The rule was fitted to whole GGUF models with such products."""
         is_usual = workload.shape["dtype"] != "f32" and workload.shape["format"] in _COMMON_FORMATS
         return takes_teams(workload, device) or (device.capability == 90 and is_usual and workload.size("k") % 256 == 0)

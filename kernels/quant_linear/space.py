@@ -80,7 +80,7 @@ class QuantProduct(Operator):
     space = staticmethod(space)
     default = staticmethod(default)
     promising = staticmethod(promising)
-    prefers_default = staticmethod(takes_teams)
+    rule_beats_predictor = staticmethod(takes_teams)
     features = staticmethod(features)
     work = staticmethod(work)
 

@@ -26,7 +26,6 @@ from space.select.trees import Trees
 from space.task import Tunable
 from space.workload import Shape, Workload, coordinates
 
-_CLEAR_GAIN = 0.05  # over a default that the operator prefers. A kernel alone does not show how it fits its neighbours
 _GUESSES = 4  # of the operator's own, among the candidates
 _CANDIDATES, _FEW_SHAPES = 16, 100  # with fewer shapes, the nearest ones say little, and it takes more candidates
 _TREES_WEIGHT = 0.35  # in the ranking
@@ -54,7 +53,6 @@ class Estimate(NamedTuple):
 class Prediction(NamedTuple):
     estimates: tuple[Estimate, ...]  # the best choice first
     distance: float  # to the nearest measured shape
-    keeps_default: bool  # the first is the default that the operator prefers, and the second would gain too little
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,27 +78,23 @@ class Predictor:
     def predict(self, shape: Shape, device: Device, also: Sequence[Config] = ()) -> Prediction | None:
         """`also` are further candidates. None if no config of a kernel that this model has seen fits the shape."""
         op, workloads = self.op, list(self._with_traits(shape))
-        configs = [default := op.default(workloads[0], device)]
+        configs = [op.default(workloads[0], device)]
         apart = np.abs(self._coordinates - coordinates(op.fields, shape)).sum(1)
-        if not (self.follows_default and self.has_seen(default)):
+        if not (self.follows_default and self.has_seen(configs[0])):
             configs = self._candidates(workloads[0], device, [*configs, *also], np.argsort(apart, kind="stable"))
         if not configs:
             return None
         rows = as_rows(time_features(op, workloads, device, configs), self.columns)
         logs = self.log_times(rows, len(workloads))
         # The host cannot see the data, so the best choice is the one whose worst loss over the traits is least.
-        losses = (logs - logs.min(1, keepdims=True)).max(0)
-        fastest = losses.argmin()
-        if configs[0] == default and op.prefers_default(workloads[0], device):
-            losses[0] -= math.log1p(_CLEAR_GAIN)
-        order = np.argsort(losses, kind="stable")
+        order = np.argsort((logs - logs.min(1, keepdims=True)).max(0), kind="stable")
         times = np.exp(logs[0]) * floor_us(op, workloads[0], device)
         leads = np.exp(predict_sum(self.lead, rows[: len(configs)])) if self.lead else None
         estimates = (
             Estimate(configs[at], round(float(times[at]), 2), None if leads is None else float(leads[at]))
             for at in order
         )
-        return Prediction(tuple(estimates), round(float(apart.min()), 3), bool(order[0] != fastest))
+        return Prediction(tuple(estimates), round(float(apart.min()), 3))
 
     def log_times(self, rows: np.ndarray, workloads: int = 1) -> np.ndarray:
         """Over `floor_us`, as [workloads, configs].

@@ -195,7 +195,8 @@ class Resolver(Reasons):
                 if apart <= reach and not tried_as_tuned and (config := self._space.closest(schedule.config or {})):
                     yield self.borrowed_decision(schedule, config, apart)
         winners = [s.config or {} for each in own for _, s in each.nearest(self.shape, self.database.is_users)]
-        if predictor and (prediction := predictor.predict(self.shape | self.evident, self.device, winners)):
+        asks = not self.op.rule_beats_predictor(self._workload, self.device)
+        if predictor and asks and (prediction := predictor.predict(self.shape | self.evident, self.device, winners)):
             yield from self.predicted_decisions(predictor, prediction)
         for config in self.op.defaults(self._workload, self.device):
             decision = self.decision(config, "default", f"no stored schedule applies, so {self.op.rule} chose.")

@@ -286,24 +286,12 @@ def test_a_users_runs_correct_the_shipped_model_and_are_no_schedules():
         ("cached_attention", "batch=16,width=64", "batch=16,width=64,dtype=f32"),
     ],
 )
-def test_on_hopper_a_transformers_usual_shapes_prefer_the_default(name, usual, other):
+def test_on_hopper_the_rule_keeps_a_transformers_usual_shapes(name, usual, other):
     op = find_operator(name)
-    usual, other = (parse_workload(op, text) for text in (usual, other))
-    assert op.prefers_default(usual, H200) and op.prefers_default(usual, H100)
-    assert not op.prefers_default(other, H200) and not op.prefers_default(usual, A100)
-    decision = Resolver(open_database(op), op.seen(usual.shape), H200, eager=False).best_kernel()
-    assert decision.source == "predicted" and decision.time_us and decision.rival
 
+    def source(text, gpu):
+        resolver = Resolver(open_database(op), op.seen(parse_workload(op, text).shape), find_device(gpu), eager=False)
+        return resolver.best_kernel().source
 
-def test_a_preferred_default_gives_way_only_to_a_clear_gain(predictor, tmp_path, monkeypatch):
-    monkeypatch.setattr(Toy, "default", lambda *_: {"BLOCK": 16})
-    sizes = [2 * int(2**exponent) for exponent in np.arange(18, 23, 0.25)]
-    free = [predictor.predict({"n": n}, H200).estimates for n in sizes]
-    monkeypatch.setattr(Toy, "prefers_default", lambda *_: True)
-    outcomes = set()
-    for n, estimates in zip(sizes, free, strict=True):
-        gain = next(each.time_us for each in estimates if each.config == {"BLOCK": 16}) / estimates[0].time_us
-        decision = decide(predictor, tmp_path, n)
-        assert decision.config == ({"BLOCK": 16} if gain < 1.05 else estimates[0].config)
-        outcomes.add((decision.config["BLOCK"] == 16, "fitted to whole models" in decision.reason))
-    assert outcomes == {(True, False), (True, True), (False, False)}
+    assert [source(usual, "H200"), source(usual, "H100")] == ["default", "default"]
+    assert [source(other, "H200"), source(usual, "A100")] == ["predicted", "predicted"]
