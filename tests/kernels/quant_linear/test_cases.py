@@ -204,7 +204,7 @@ def test_the_predictor_chooses_unless_the_rule_takes_teams():
         ("dtype=bf16", "direct", "predicted", "warps"),
         ("batch=8,dtype=bf16", "warps", "predicted", "warps"),
         ("format=q4_0", "direct", "predicted", "direct"),
-        ("format=iq4_xs,batch=64", "staged", "predicted", "teams"),
+        ("format=iq4_xs,batch=64", "staged", "predicted", "staged"),
     ]:
         decision = Resolver(database, (workload := parse_workload(OP, text)).shape, h100).best_kernel()
         assert OP.default(workload, h100)["variant"] == by_rule, text
