@@ -110,10 +110,10 @@ def find_field(fields: Iterable[Field], name: str) -> Field:
 
 def complete_shape(fields: tuple[Field, ...], given: Mapping[str, object]) -> dict[str, Value]:
     """Check the fields that are given, and take the others' defaults."""
-    shape, by_name = {field.name: field.default for field in fields}, {field.name: field for field in fields}
+    shape = {field.name: field.default for field in fields}
     for name, raw in given.items():
-        field = by_name.get(name) or find_field(fields, name)
-        shape[field.name] = field.default if raw is field.default else field.parse(raw)
+        field = find_field(fields, name)
+        shape[field.name] = field.parse(raw)
     return shape
 
 
