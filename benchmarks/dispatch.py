@@ -3,6 +3,7 @@
 python -m benchmarks.dispatch
 """
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -14,8 +15,9 @@ from torch import Tensor
 
 import tiletune
 from benchmarks import raw
-from benchmarks.predicted import SHAPES, held_out, resolve
+from benchmarks.predicted import SHAPES, resolve
 from search.measure.timing import host_us
+from search.survey.shapes import drawn_workloads
 from space.device import Device, query_device
 from space.operator import Operator
 from space.registry import find_operator, operator_names
@@ -72,7 +74,7 @@ def host_times() -> dict[str, float]:
 def choosing_ms(op: Operator, device: Device) -> list[float]:
     """For one new shape after another, with no compile. The first reads the predictor."""
     database, times = open_database(op), []
-    for workload in held_out(op, SHAPES):
+    for workload in itertools.islice(drawn_workloads(op, "choosing"), SHAPES):
         began = time.perf_counter()
         resolve(database, workload, device)
         times.append(round((time.perf_counter() - began) * 1e3, 2))

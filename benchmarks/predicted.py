@@ -28,6 +28,7 @@ from space.operator import Operator
 from space.registry import find_operator, operator_names
 from space.select.database import Database, File, open_database
 from space.select.decision import Decision
+from space.select.predictor_file import load_predictors
 from space.select.resolver import Resolver
 from space.select.store import SHIPPED_MODELS, default_files, predictor_files
 from space.workload import Workload
@@ -41,7 +42,11 @@ def resolve(database: Database, workload: Workload, device: Device, too_large: S
 
 
 def held_out(op: Operator, count: int) -> list[Workload]:
-    return list(itertools.islice(drawn_workloads(op, "held out"), count))
+    """Real models' sizes come up under every seed, so those that a predictor has learned from are passed over."""
+    predictors = load_predictors(op, predictor_files(op.name))
+    learned = {config_key(op.visible(shape)) for each in predictors for shape in each.shapes}
+    unseen = (each for each in drawn_workloads(op, "held out") if config_key(op.visible(each.shape)) not in learned)
+    return list(itertools.islice(unseen, count))
 
 
 def measure(op: Operator, gpu: Gpu, shapes: int, searched: int, folder: Path) -> Iterator[dict[str, Any]]:

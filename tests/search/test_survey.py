@@ -16,6 +16,7 @@ from search.survey.explorer import Explorer
 from search.survey.look_ahead import LookAhead
 from search.survey.shapes import drawn_workloads
 from search.survey.survey import Survey
+from space.device import find_device
 from space.errors import InputError
 from space.registry import find_operator
 from space.select.database import open_database
@@ -82,6 +83,13 @@ def test_calibrate_makes_a_predictor_that_the_dispatcher_and_the_benchmark_use(g
     summary = predicted.summary(cases := list(predicted.measure(FAULTY, gpu, 2, 1, tmp_path / "benchmark")))
     assert all(0 <= loss < float("inf") for loss in predicted.losses_of(cases, "uncalibrated_us"))
     assert summary["shapes"] == 2 and summary["mean_loss"] >= 0 and summary["loss_to_search"] is not None
+
+
+def test_the_benchmarks_shapes_are_new_to_the_predictor():
+    op = find_operator("fused_linear")
+    learned = [op.visible(shape) for shape in open_database(op).predictor(find_device("H200")).shapes]
+    shapes = [op.visible(workload.shape) for workload in predicted.held_out(op, 50)]
+    assert len(shapes) == 50 and not any(shape in learned for shape in shapes)
 
 
 def test_the_coming_shapes_are_compiled_once_and_a_failure_reaches_its_own_shape(gpu, monkeypatch):
