@@ -1,6 +1,6 @@
 """What shapes that were never tuned lose with no trial, timed live on drawn shapes that no predictor has seen.
 
-    python -m benchmarks.predicted [--op NAME]... [--shapes 50] [--searched 5]
+    python -m benchmarks.predicted [--op NAME]... [--shapes 50] [--searched 5] [--seed TEXT]
 
 On each shape, the dispatcher's choice races the portfolio's fastest config and PyTorch. On the first few, a search's
 winner joins them. After `tiletune calibrate`, so does the choice that was made before it.
@@ -9,6 +9,7 @@ winner joins them. After `tiletune calibrate`, so does the choice that was made 
 import itertools
 import json
 import math
+import shlex
 import statistics
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -34,6 +35,7 @@ from space.select.store import SHIPPED_MODELS, default_files, predictor_files
 from space.workload import Workload
 
 SHAPES, TRIALS, UNCALIBRATED = 50, 50, "uncalibrated_us"
+_SEED = "held out"
 
 
 def resolve(database: Database, workload: Workload, device: Device, too_large: Sequence[Config] = ()) -> Decision:
@@ -41,21 +43,21 @@ def resolve(database: Database, workload: Workload, device: Device, too_large: S
     return resolver.resolve(lambda config: "it does not fit the GPU" if config in too_large else None)
 
 
-def held_out(op: Operator, count: int) -> list[Workload]:
+def held_out(op: Operator, count: int, seed: str = _SEED) -> list[Workload]:
     """Real models' sizes come up under every seed, so those that a predictor has learned from are passed over."""
     predictors = load_predictors(op, predictor_files(op.name))
     learned = {config_key(op.visible(shape)) for each in predictors for shape in each.shapes}
-    unseen = (each for each in drawn_workloads(op, "held out") if config_key(op.visible(each.shape)) not in learned)
+    unseen = (each for each in drawn_workloads(op, seed) if config_key(op.visible(each.shape)) not in learned)
     return list(itertools.islice(unseen, count))
 
 
-def measure(op: Operator, gpu: Gpu, shapes: int, searched: int, folder: Path) -> Iterator[dict[str, Any]]:
+def measure(op: Operator, gpu: Gpu, shapes: list[Workload], searched: int, folder: Path) -> Iterator[dict[str, Any]]:
     database, device = open_database(op), gpu.device()
     in_force = predictor_files(op.name)
     shipped = [path for path in in_force if path.is_relative_to(SHIPPED_MODELS)]
     uncalibrated = Database(op, list(map(File.read, default_files(op.name))), shipped)
     survey = Survey(op, gpu, folder, database.predictor(device), cache(partial(current_models, op)))
-    for at, run in enumerate(survey.run(held_out(op, shapes), searches=False)):
+    for at, run in enumerate(survey.run(shapes, searches=False)):
         workload, too_large = run.workload, [trial.config for trial in run.trials if trial.status == "resources"]
         decision = resolve(database, workload, device, too_large)
         contenders = {"ran_us": decision.config, "best_us": _winner(run)}
@@ -116,13 +118,15 @@ def main() -> None:
     parser.add_argument("--op", action="append", choices=operator_names())
     parser.add_argument("--shapes", type=int, default=SHAPES)
     parser.add_argument("--searched", type=int, default=5)
+    parser.add_argument("--seed", default=_SEED, metavar="TEXT", help="another one draws other shapes")
     options = parser.parse_args()
+    command = shlex.join(["python", "-m", "benchmarks.predicted", *["--seed", options.seed] * (options.seed != _SEED)])
     with Gpu() as gpu, tempfile.TemporaryDirectory() as scratch:
         for op in map(find_operator, options.op or operator_names()):
-            cases = list(measure(op, gpu, options.shapes, options.searched, Path(scratch, op.name)))
+            shapes = held_out(op, options.shapes, options.seed)
+            cases = list(measure(op, gpu, shapes, options.searched, Path(scratch, op.name)))
             print(op.name, json.dumps(summary(cases)), flush=True)
-            command, results = "python -m benchmarks.predicted", {"op": op.name, "cases": cases}
-            raw.write(options.out, f"predicted-{op.name}", command, gpu.device().name, results)
+            raw.write(options.out, f"predicted-{op.name}", command, gpu.device().name, {"op": op.name, "cases": cases})
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import torch
 import triton
 
 from space.compat.torch_internals import quick_cuda_empty
-from space.compat.triton_internals import loaded_launcher, rebased, stream_reader
+from space.compat.triton_internals import loaded_launcher, rebased, stream_reader, with_carveout
 from space.operator import Launcher
 from space.plan import Call, Descriptor, Plan, Size, Spec, written_by
 
@@ -75,7 +75,7 @@ def make_launcher(
             lines.append(f"{text(launch.kernel)}[{grid}]({values})")
             continue
         with torch.cuda.device(device):
-            binary = launch.compile()
+            binary = with_carveout(launch.compile(), launch.resident) if launch.resident else launch.compile()
             run, handles = loaded_launcher(binary)
         lines.append(f"if getattr(_hooks, 'calls', _hooks): {text(binary)}[{grid}]({values}stream=_stream)")  # profiled
         lines.append(f"else: {text(run)}({grid}_stream, {listed(handles)}{values})")

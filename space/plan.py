@@ -13,10 +13,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from space.compat.triton_internals import helpers_hashed_first, hold_gluon_modules, round_to_tf32
+from space.device import Device
 from space.workload import dtype_bytes
 
 Call = Any  # an operator's NamedTuple of arguments: tensors or their Specs, lists of those, and plain values
 _PARTS = {"complex32": "float16", "complex64": "float32", "complex128": "float64", "float4_e2m1fn_x2": "uint8"}
+_FEW_RESIDENT = 2
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,7 @@ class Launch:
     grid: tuple[Any, ...]
     args: Mapping[str, Any]  # by name; those that the kernel does not take are ignored
     options: Mapping[str, Any] = field(default_factory=dict)  # num_warps and the like
+    resident: int = 0  # the programs that a multiprocessor keeps shared memory for. At 0, the driver chooses
 
     @property
     def values(self) -> list[Any]:
@@ -155,6 +158,21 @@ class Plan:
     @property
     def results(self) -> tuple[Spec, ...]:
         return (self.output, *self.others) if self.output else ()
+
+
+def with_least_shared(plan: Plan, device: Device) -> Plan:
+    """Its dependent launches of few programs reserve only the shared memory that those use. The grids must be fixed.
+
+    Shared memory is taken from the L1 cache, and the split changes only when a multiprocessor is idle. In a chain of
+    dependent launches it never is, so the kernels that follow are left with whatever cache this one has spared.
+    """
+
+    def limited(launch: Launch) -> Launch:
+        resident = cdiv(math.prod(launch.grid), device.units or 1)
+        is_few = launch.options.get("launch_pdl") and resident <= _FEW_RESIDENT
+        return replace(launch, resident=resident) if is_few else launch
+
+    return replace(plan, launches=tuple(map(limited, plan.launches)))
 
 
 def as_tuple(result: Any) -> tuple[Any, ...]:

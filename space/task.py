@@ -114,9 +114,9 @@ class Tunable:
         """What to try when no schedule applies."""
         return [self.default(workload, device)]
 
-    def rule_beats_predictor(self, workload: Workload, device: Device) -> bool:
-        """True where `default` is to choose for an untuned shape, though there is a predictor."""
-        return False
+    def default_margin(self, workload: Workload, device: Device) -> float:
+        """What another config must be predicted to gain on `default`, to replace it. 0.05 is 5%."""
+        return 0.0
 
     def left_to_torch(self, workload: Workload) -> str | None:
         """Why PyTorch should run this workload unless it or a close one has been tuned, if it should."""

@@ -37,6 +37,7 @@ class Measured:
     workload: Workload
     device: Device
     times: dict[ConfigKey, float]  # the fastest first. A failure's is infinite
+    too_large: frozenset[ConfigKey]  # the failures that a dispatch notices, and passes over
     verdict: Schedule | None  # the latest that raced PyTorch
     most_rows: int
 
@@ -80,7 +81,8 @@ def measured_workloads(op: Tunable, runs: Iterable[Run]) -> list[Measured]:
         raced = [v for run in same if (v := run.verdict) and v.rival and v.rival.name == "torch"]
         if any(map(math.isfinite, times.values())):
             most_rows = max(_ROWS // len(alike), _FEWEST_ROWS)
-            found.append(Measured(op, workload, device, times, raced[-1] if raced else None, most_rows))
+            too_large = frozenset(key for key, trial in trials.items() if trial.status == "resources")
+            found.append(Measured(op, workload, device, times, too_large, raced[-1] if raced else None, most_rows))
     return found
 
 
@@ -127,6 +129,23 @@ def fit_predictor(
         kernel_hashes=frozenset(hashes).union(base.kernel_hashes if base else ()),
         host_us=_host_us([each.verdict for each in measured if each.verdict]),
     )
+
+
+def weakened(corrected: Predictor, base: Predictor, strength: float, measured: Sequence[Measured]) -> Predictor:
+    """With only that share of what it has learned from `measured`. The factor that all times share stays whole."""
+    rows = as_rows([each.examples[0][0] for each in measured], corrected.columns)
+
+    def networks(own: tuple[Network, ...], known: tuple[Network, ...]) -> tuple[Network, ...]:
+        if not known or len(own) == len(known):  # there was nothing to correct, or nothing to correct it with
+            return own
+        (*weights, weight), (*biases, bias), level = own[-1].weights, own[-1].biases, own[-1].predict(rows).mean()
+        bias = strength * bias + (1 - strength) * level
+        return (*known, Network(own[-1].scaling, (*weights, strength * weight), (*biases, bias)))
+
+    leaves = corrected.slowdown.leaves.copy()
+    leaves[len(base.slowdown.leaves) :] *= strength
+    time, lead = networks(corrected.time, base.time), networks(corrected.lead, base.lead)
+    return replace(corrected, time=time, lead=lead, slowdown=replace(corrected.slowdown, leaves=leaves))
 
 
 def rival_us(measured: Measured) -> float:

@@ -13,7 +13,7 @@ from space.device import Device
 from space.errors import InputError
 from space.knobs import Config, Ordered, next_power_of_two, powers_of_two
 from space.operator import Collected, Operator
-from space.plan import Spec, cdiv
+from space.plan import Plan, Spec, cdiv, with_least_shared
 from space.select.nearest import CLOSE
 from space.task import Work
 from space.workload import TORCH_DTYPES, Field, Shape, Workload, dtype_bytes
@@ -245,9 +245,8 @@ class Attention(Operator):
     work = staticmethod(work)
     draw = staticmethod(draw)
 
-    def rule_beats_predictor(self, workload: Workload, device: Device) -> bool:
-        """The rule was fitted to whole models with such heads."""
-        return device.capability == 90 and workload.shape["dtype"] != "f32" and workload.size("width") in (64, 128)
+    def plan(self, call: AttentionCall, config: Config, device: Device) -> Plan:
+        return with_least_shared(super().plan(call, config, device), device)
 
     def describe(self, workload: Workload) -> AttentionCall:
         batch, heads, key_heads, queries, keys, width = (workload.size(field.name) for field in FIELDS[:6])

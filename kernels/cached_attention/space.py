@@ -13,7 +13,7 @@ from space.device import Device
 from space.errors import InputError
 from space.knobs import Config
 from space.operator import Collected, Operator
-from space.plan import Spec
+from space.plan import Plan, Spec, with_least_shared
 from space.select.nearest import CLOSE
 from space.task import Work
 from space.workload import Field, Shape, Workload
@@ -84,8 +84,8 @@ class CachedAttention(Operator):
     def promising(self, workload: Workload, device: Device) -> Iterator[Config]:
         yield from ATTENTION.promising(unfolded(workload), device)
 
-    def rule_beats_predictor(self, workload: Workload, device: Device) -> bool:
-        return ATTENTION.rule_beats_predictor(unfolded(workload), device)
+    def plan(self, call: CachedCall, config: Config, device: Device) -> Plan:
+        return with_least_shared(super().plan(call, config, device), device)
 
     def features(self, workload: Workload, device: Device, config: Config) -> dict[str, float]:
         return ATTENTION.features(unfolded(workload), device, config)

@@ -314,9 +314,14 @@ class FusedLinear(Operator):
     def default(self, workload: Workload, device: Device) -> Config:
         return next(promising(workload, device))
 
-    def rule_beats_predictor(self, workload: Workload, device: Device) -> bool:
-        """The rule was fitted to whole models with such products."""
-        return device.capability == 90 and workload.shape["dtype"] != "f32" and workload.size("k") % 128 == 0
+    def default_margin(self, workload: Workload, device: Device) -> float:
+        """The rule was fitted to whole models with such products, and a predictor to kernels that ran alone.
+
+        In a model, `row` loads its first tile while the kernel before it ends. A smaller tile may gain alone, and lose
+        there.
+        """
+        is_usual = device.capability == 90 and workload.shape["dtype"] != "f32" and workload.size("k") % 128 == 0
+        return (0.1 if workload.size("m") == 1 else 0.05) if is_usual else 0.0
 
     def planner(self, config: Config) -> str:
         return "plan_portable"

@@ -16,7 +16,7 @@ from space.workload import TORCH_DTYPES, Field, Shape, Workload
 from tiletune.kernels.fused_linear.layout import ACTIVATIONS, NORMS
 from tiletune.kernels.fused_quant_linear.layout import FusedQuantCall, weight_rows
 from tiletune.kernels.quant_linear.configs import space as space  # for the Python export
-from tiletune.kernels.quant_linear.configs import takes_teams, weights_of, work
+from tiletune.kernels.quant_linear.configs import weights_of, work
 from tiletune.kernels.quant_linear.layout import BLOCKS, QuantCall, packed_bytes
 from tiletune.kernels.quant_linear.space import OPERATOR as PLAIN
 from tiletune.kernels.quant_linear.space import QuantProduct
@@ -76,12 +76,6 @@ class FusedQuantLinear(QuantProduct):
         if shape["residual"] and n2 and not shape["gated"]:
             raise InputError("residual=true needs one weight, or gated=true.")
         return work(workload)
-
-    @staticmethod
-    def rule_beats_predictor(workload: Workload, device: Device) -> bool:
-        """The rule was fitted to whole GGUF models with such products."""
-        is_usual = workload.shape["dtype"] != "f32" and workload.shape["format"] in _COMMON_FORMATS
-        return takes_teams(workload, device) or (device.capability == 90 and is_usual and workload.size("k") % 256 == 0)
 
     def draw(self, rng: random.Random) -> Shape:
         """One of the launches of a GGUF model. The common mixes keep some weights in Q6_K."""

@@ -80,7 +80,6 @@ class QuantProduct(Operator):
     space = staticmethod(space)
     default = staticmethod(default)
     promising = staticmethod(promising)
-    rule_beats_predictor = staticmethod(takes_teams)
     features = staticmethod(features)
     work = staticmethod(work)
 

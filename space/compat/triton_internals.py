@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import ctypes
 import inspect
+import math
 import os
 import re
 import subprocess
@@ -17,6 +20,8 @@ from typing import Any
 from space.device import Device
 
 _TF32_TENSOR_MAP = 11  # the driver's CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+_CARVEOUT = 9  # CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+_RESERVED_BYTES = 1024  # of shared memory, which the driver adds to each program's
 
 
 @dataclass(frozen=True)
@@ -173,6 +178,26 @@ def loaded_launcher(binary: Any) -> tuple[Callable[..., None], tuple]:
     if isinstance(run := binary.run, partial):  # what Triton leaves of a binary that did not load, which raises again
         run()
     return run, (binary.function, binary.packed_metadata, None, None, None)
+
+
+@cache
+def with_carveout(binary: Any, resident: int) -> Any:
+    """A loaded copy that asks NVIDIA's driver for just the shared memory of `resident` programs on a multiprocessor.
+
+    The driver keeps that wish with the function, and larger grids go on using the original.
+    """
+    from triton.compiler.compiler import max_shared_mem
+    from triton.runtime import driver
+
+    twin = copy.copy(binary)
+    twin.module = twin.function = twin._run = None
+    function = ctypes.c_void_p(loaded_launcher(twin)[1][0])
+    most = max_shared_mem(driver.active.get_current_device())
+    share = resident * (twin.metadata.shared + _RESERVED_BYTES) / (most + _RESERVED_BYTES)
+    cuda = ctypes.CDLL("libcuda.so.1")  # both calls are hints, so a refusal changes no result
+    cuda.cuFuncSetCacheConfig(function, 0)  # over 48 KB, Triton has asked for all of the shared memory
+    cuda.cuFuncSetAttribute(function, _CARVEOUT, min(100, math.ceil(100 * share)))
+    return twin
 
 
 def build_launcher(binary: Any) -> None:

@@ -53,6 +53,7 @@ class Estimate(NamedTuple):
 class Prediction(NamedTuple):
     estimates: tuple[Estimate, ...]  # the best choice first
     distance: float  # to the nearest measured shape
+    keeps_default: bool  # the first is the default, and the second would gain less than the operator's margin
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,23 +79,27 @@ class Predictor:
     def predict(self, shape: Shape, device: Device, also: Sequence[Config] = ()) -> Prediction | None:
         """`also` are further candidates. None if no config of a kernel that this model has seen fits the shape."""
         op, workloads = self.op, list(self._with_traits(shape))
-        configs = [op.default(workloads[0], device)]
+        configs = [default := op.default(workloads[0], device)]
         apart = np.abs(self._coordinates - coordinates(op.fields, shape)).sum(1)
-        if not (self.follows_default and self.has_seen(configs[0])):
+        if not (self.follows_default and self.has_seen(default)):
             configs = self._candidates(workloads[0], device, [*configs, *also], np.argsort(apart, kind="stable"))
         if not configs:
             return None
         rows = as_rows(time_features(op, workloads, device, configs), self.columns)
         logs = self.log_times(rows, len(workloads))
         # The host cannot see the data, so the best choice is the one whose worst loss over the traits is least.
-        order = np.argsort((logs - logs.min(1, keepdims=True)).max(0), kind="stable")
+        losses = (logs - logs.min(1, keepdims=True)).max(0)
+        fastest = losses.argmin()
+        if configs[0] == default:
+            losses[0] -= math.log1p(op.default_margin(workloads[0], device))
+        order = np.argsort(losses, kind="stable")
         times = np.exp(logs[0]) * floor_us(op, workloads[0], device)
         leads = np.exp(predict_sum(self.lead, rows[: len(configs)])) if self.lead else None
         estimates = (
             Estimate(configs[at], round(float(times[at]), 2), None if leads is None else float(leads[at]))
             for at in order
         )
-        return Prediction(tuple(estimates), round(float(apart.min()), 3))
+        return Prediction(tuple(estimates), round(float(apart.min()), 3), bool(order[0] != fastest))
 
     def log_times(self, rows: np.ndarray, workloads: int = 1) -> np.ndarray:
         """Over `floor_us`, as [workloads, configs].

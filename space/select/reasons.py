@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from space.select.predictor import Estimate, Prediction, Predictor
 
 _PREDICTED = 3  # choices, in case the first cannot run
+_KEEPS_DEFAULT = "This default was fitted to whole models, and the runner-up is predicted to gain too little on it."
 
 
 class Reasons:
@@ -89,7 +90,9 @@ class Reasons:
             decision = self.decision(estimate.config, "predicted", f"{why}.", file=predictor.file, why=why)
             if self.device.vendor:  # a GPU's times say nothing of the interpreter's
                 decision = _with_times(decision, estimate, next((e for e in estimates if e is not estimate), None))
-            if estimate is estimates[0] and (other := decision.runner_up) and other.time_us < estimate.time_us:
+            if estimate is estimates[0] and prediction.keeps_default:
+                decision = decision.noting("note", _KEEPS_DEFAULT)
+            elif estimate is estimates[0] and (other := decision.runner_up) and other.time_us < estimate.time_us:
                 decision = decision.noting("note", "The runner-up is predicted to lose more on other kinds of data.")
             decision = self._with_loss(decision, predictor.device, prediction.distance)
             is_like_held_out = decision.expected_loss is not None and predictor.device.same_model(self.device)

@@ -195,8 +195,7 @@ class Resolver(Reasons):
                 if apart <= reach and not tried_as_tuned and (config := self._space.closest(schedule.config or {})):
                     yield self.borrowed_decision(schedule, config, apart)
         winners = [s.config or {} for each in own for _, s in each.nearest(self.shape, self.database.is_users)]
-        asks = not self.op.rule_beats_predictor(self._workload, self.device)
-        if predictor and asks and (prediction := predictor.predict(self.shape | self.evident, self.device, winners)):
+        if predictor and (prediction := predictor.predict(self.shape | self.evident, self.device, winners)):
             yield from self.predicted_decisions(predictor, prediction)
         for config in self.op.defaults(self._workload, self.device):
             decision = self.decision(config, "default", f"no stored schedule applies, so {self.op.rule} chose.")
@@ -221,9 +220,11 @@ class Resolver(Reasons):
         if not (self.op.has_fallback and decision.time_us and rival and rival.name == "torch"):
             return None
         if decision.source == "predicted" and (predictor := self.predictor):
-            # The model learned mostly from searched configs, and a guess is slower than those by its usual loss.
+            # The choice is the least of many guesses, so it is slower than predicted by about the model's usual loss.
+            # An operator with a margin gains that back from overlapping its neighbours.
+            caution = max(0, (predictor.mean_loss or 0) - self.op.default_margin(self._workload, self.device))
             host_us = predictor.host_us if is_near and predictor.device.same_model(self.device) else None
-            return _Race(decision.time_us * (1 + (predictor.mean_loss or 0)), rival.time_us, 1.0, host_us)
+            return _Race(decision.time_us * (1 + caution), rival.time_us, 1.0, host_us)
         if not (schedule and decision.source in ("tuned", "nearest") and is_near):
             return None
         scale = self.op.work(self._workload).bytes / self.op.work(schedule.workload).bytes

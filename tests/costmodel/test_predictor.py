@@ -163,6 +163,35 @@ def test_another_architecture_is_told_to_calibrate_which_corrects_the_model(pred
     assert "calibrate" not in decide(corrected, tmp_path, 3 << 17, A100).reason
 
 
+def test_a_few_noisy_shapes_of_a_like_gpu_correct_the_times_and_spoil_no_choice(predictor):
+    rng, configs = random.Random(0), [{"BLOCK": block} for block in BLOCKS]
+
+    def on_h100(count, seed, noise):
+        def run(workload):
+            times = {block: 2 * true_us(workload, block) * rng.lognormvariate(0, noise) for block in BLOCKS}
+            return run_of(TOY, workload, H100, lambda config: times[config["BLOCK"]], configs)
+
+        return measured_workloads(TOY, map(run, itertools.islice(drawn_workloads(TOY, seed), count)))
+
+    few, unseen = on_h100(24, "few", 0.15), on_h100(40, "unseen", 0)
+    corrected = validated_predictor(few, predictor)
+    assert mean_loss(corrected, unseen) < 0.01 < mean_loss(fit_predictor(few, predictor), unseen)
+    errors = [np.median([abs(assess(model, each).error) for each in unseen]) for model in (predictor, corrected)]
+    assert errors[0] > 0.25 > 0.15 > errors[1]
+
+
+def test_a_choice_that_does_not_fit_the_gpu_is_scored_by_the_next(predictor):
+    (whole,) = surveyed(1, "one")
+    first, second, *_ = (each.config for each in predictor.predict(whole.workload.shape, H200).estimates)
+    run = run_of(TOY, whole.workload, H200, lambda config: 5 + (config != second), [{"BLOCK": b} for b in BLOCKS])
+
+    def loss(status):
+        trials = tuple(replace(t, status=status, time_us=None) if t.config == first else t for t in run.trials)
+        return assess(predictor, *measured_workloads(TOY, [replace(run, trials=trials)])).loss
+
+    assert (loss("resources"), loss("wrong")) == (0, 10)
+
+
 def test_the_rule_chooses_where_the_models_do_no_better():
     workloads = list(itertools.islice(drawn_workloads(TOY, ""), 8))
     default, configs = TOY.default(workloads[0], H200), [{"BLOCK": block} for block in BLOCKS]
@@ -278,20 +307,43 @@ def test_a_users_runs_correct_the_shipped_model_and_are_no_schedules():
 
 
 @pytest.mark.parametrize(
-    ("name", "usual", "other"),
+    ("name", "text"),
     [
-        ("fused_linear", "m=16,n=3072,k=2048", "m=16,n=3072,k=1600"),
-        ("attention", "keys=2048,width=128", "keys=2048,width=96"),
-        ("fused_quant_linear", "8b-up", "8b-up,format=q3_k"),
-        ("cached_attention", "batch=16,width=64", "batch=16,width=64,dtype=f32"),
+        ("fused_linear", "m=16,n=3072,k=2048"),
+        ("attention", "keys=2048,width=128"),
+        ("fused_quant_linear", "8b-up"),
+        ("cached_attention", "batch=16,width=64"),
     ],
 )
-def test_on_hopper_the_rule_keeps_a_transformers_usual_shapes(name, usual, other):
+def test_a_transformers_usual_shapes_have_predicted_times(name, text):
     op = find_operator(name)
+    decision = Resolver(open_database(op), op.seen(parse_workload(op, text).shape), H200, eager=False).best_kernel()
+    assert decision.source == "predicted" and decision.time_us and decision.rival
 
-    def source(text, gpu):
-        resolver = Resolver(open_database(op), op.seen(parse_workload(op, text).shape), find_device(gpu), eager=False)
-        return resolver.best_kernel().source
 
-    assert [source(usual, "H200"), source(usual, "H100")] == ["default", "default"]
-    assert [source(other, "H200"), source(usual, "A100")] == ["predicted", "predicted"]
+def test_fused_linears_default_has_a_margin_only_where_it_was_fitted_to_whole_models():
+    op = find_operator("fused_linear")
+    cases = ("m=1,k=2048", H200), ("m=16,k=2048", H100), ("m=16,k=1600", H200), ("m=1,k=2048", A100)
+    assert [op.default_margin(parse_workload(op, text), device) for text, device in cases] == [0.1, 0.05, 0, 0]
+
+
+def test_a_margin_also_spares_our_kernel_the_caution_against_pytorch(predictor, tmp_path, monkeypatch):
+    unsure, n = replace(predictor, held_out=(HeldOut(0, 1.5, 0, True),)), 1 << 20
+    assert decide(unsure, tmp_path, n).source == "torch"
+    monkeypatch.setattr(Toy, "default_margin", lambda *_: 1)
+    assert decide(unsure, tmp_path, n).source == "predicted"
+    assert decide(unsure, tmp_path, n + 1).source == "torch"
+
+
+def test_a_default_gives_way_only_to_a_gain_over_its_margin(predictor, tmp_path, monkeypatch):
+    monkeypatch.setattr(Toy, "default", lambda *_: {"BLOCK": 16})
+    sizes = [2 * int(2**exponent) for exponent in np.arange(18, 23, 0.25)]
+    free = [predictor.predict({"n": n}, H200).estimates for n in sizes]
+    monkeypatch.setattr(Toy, "default_margin", lambda *_: 0.05)
+    outcomes = set()
+    for n, estimates in zip(sizes, free, strict=True):
+        gain = next(each.time_us for each in estimates if each.config == {"BLOCK": 16}) / estimates[0].time_us
+        decision = decide(predictor, tmp_path, n)
+        assert decision.config == ({"BLOCK": 16} if gain < 1.05 else estimates[0].config)
+        outcomes.add((decision.config["BLOCK"] == 16, "fitted to whole models" in decision.reason))
+    assert outcomes == {(True, False), (True, True), (False, False)}

@@ -80,7 +80,8 @@ def test_calibrate_makes_a_predictor_that_the_dispatcher_and_the_benchmark_use(g
     assert len(list(user_runs().rglob("*.timed.jsonl.gz"))) == 6
     decision = Resolver(open_database(FAULTY), FAULTY.workload({"n": 77}).shape, gpu.device()).best_kernel()
     assert (decision.source, decision.file) == ("predicted", correction["file"])
-    summary = predicted.summary(cases := list(predicted.measure(FAULTY, gpu, 2, 1, tmp_path / "benchmark")))
+    shapes = predicted.held_out(FAULTY, 2)
+    summary = predicted.summary(cases := list(predicted.measure(FAULTY, gpu, shapes, 1, tmp_path / "benchmark")))
     assert all(0 <= loss < float("inf") for loss in predicted.losses_of(cases, "uncalibrated_us"))
     assert summary["shapes"] == 2 and summary["mean_loss"] >= 0 and summary["loss_to_search"] is not None
 

@@ -24,10 +24,11 @@ from space.registry import find_operator, operator_names
 from space.task import make_workload
 
 DEVICE, STREAM = find_device("H100"), 0x5700
-parameter_bytes, seen = {}, []
+parameter_bytes, hashes, seen, carveouts = {}, {}, [], []
 
 
-def note_parameters(module, function, name, files, _hash):
+def note_parameters(module, function, name, files, hash):
+    hashes[function] = hash
     ptx = Path(files[f"{name}.ptx"]).read_text()
     declared = re.findall(rf"\.param (?:\.align \d+ )?\.[a-z](\d+) .*{name}_param_\d+(?:\[(\d+)\])?", ptx)
     parameter_bytes[function] = [int(bits) // 8 * int(length or 1) for bits, length in declared]
@@ -36,7 +37,8 @@ def note_parameters(module, function, name, files, _hash):
 @ctypes.CFUNCTYPE(None, ctypes.c_long, ctypes.POINTER(ctypes.c_long), ctypes.c_uint, ctypes.POINTER(ctypes.c_void_p))
 def show(function, settings, count, parameters):
     values = [ctypes.string_at(parameters[at], size).hex() for at, size in enumerate(parameter_bytes[function])]
-    seen.append({"binary": function, "settings": settings[:count], "parameters": values})
+    seen.append({"binary": hashes[function], "settings": settings[:count], "parameters": values})
+    carveouts.append(ctypes.CDLL("libcuda.so.1").carveout_of(function))
 
 
 def install_driver():
@@ -91,6 +93,7 @@ def compare(op, workload, config):
     allocated = *plan.results, *plan.scratch
     made = [torch.empty(example_of(spec.shape), dtype=getattr(torch, spec.dtype)) for spec in allocated]
     handed_out = iter(made * 2)
+    carveouts.clear()
     launch = make_launcher(first_plan, first, torch.device("cuda", 0), lambda *_, **__: next(handed_out))
     named = zip([*tensors_of(second), *allocated], [*tensors_of(call), *made], strict=True)
     theirs = recorded(launch_as_triton_does, plan, {spec.name: tensor for spec, tensor in named})
@@ -98,7 +101,7 @@ def compare(op, workload, config):
     triton.knobs.runtime.launch_enter_hook.add(hook := hooked.append)
     profiled = recorded(launch, call)
     triton.knobs.runtime.launch_enter_hook.remove(hook)
-    found = {"triton": theirs, "ours": ours, "profiled": profiled, "hooked": len(hooked)}
+    found = {"triton": theirs, "ours": ours, "profiled": profiled, "hooked": len(hooked), "carveouts": carveouts}
     return {"op": op.name, "config": config, "launches": len(plan.launches), **found}
 
 

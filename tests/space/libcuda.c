@@ -5,8 +5,10 @@
 typedef void shown(CUfunction function, const long *settings, unsigned count, void **parameters);
 static shown *show;
 static long modules;
+static int carveouts[4096];  /* of each function, in percent. 0 if none was asked for */
 
 void show_launches(shown *to) { show = to; }
+int carveout_of(long function) { return carveouts[function]; }
 
 CUresult cuCtxGetCurrent(CUcontext *context) { return *context = (CUcontext)1, 0; }
 CUresult cuDriverGetVersion(int *version) { return *version = CUDA_VERSION, 0; }
@@ -16,7 +18,10 @@ CUresult cuModuleLoadData(CUmodule *module, const void *image) { return *module 
 CUresult cuModuleUnload(CUmodule module) { return 0; }
 CUresult cuModuleGetFunction(CUfunction *f, CUmodule module, const char *name) { return *f = (CUfunction)module, 0; }
 CUresult cuFuncGetAttribute(int *value, CUfunction_attribute name, CUfunction f) { return *value = 1024, 0; }
-CUresult cuFuncSetAttribute(CUfunction f, CUfunction_attribute name, int value) { return 0; }
+CUresult cuFuncSetAttribute(CUfunction f, CUfunction_attribute name, int value) {
+    if (name == CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT) carveouts[(long)f] = value;
+    return 0;
+}
 CUresult cuFuncSetCacheConfig(CUfunction f, CUfunc_cache config) { return 0; }
 CUresult cuPointerGetAttribute(void *to, CUpointer_attribute name, CUdeviceptr at) { return *(CUdeviceptr *)to = at, 0; }
 

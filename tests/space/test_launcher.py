@@ -1,6 +1,7 @@
 """Our direct launches, beside the installed Triton's own."""
 
 import json
+import math
 import subprocess
 from pathlib import Path
 
@@ -25,6 +26,10 @@ def test_the_driver_sees_what_tritons_own_launch_would_send(tmp_path):
         assert plan["ours"] == plan["profiled"] == plan["triton"], (plan["op"], plan["config"])
         assert len(plan["triton"]) == plan["hooked"] == plan["launches"]
         assert all(launch["parameters"] for launch in plan["triton"])
+        # Attention's grids are small here. Its copy keeps one program's shared memory, and Triton's own is untouched.
+        shared = [launch["settings"][6] for launch in plan["ours"]]
+        percents = [math.ceil((each + 1024) / (228 << 10) * 100) * ("attention" in plan["op"]) for each in shared]
+        assert plan["carveouts"] == [0] * len(shared) + percents * 2
     with_maps = {
         plan["config"]["variant"]
         for plan in plans

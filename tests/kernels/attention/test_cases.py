@@ -141,3 +141,12 @@ def test_one_plan_serves_any_number_of_keys_with_the_widest_loads():
         assert isinstance(value, Spec) or example_of(value) == fixed.args[name]
         assert not (name.isupper() and isinstance(value, Size))
     assert launch.args["VECTOR"] == 8 and launch.args["keys"] is keys
+
+
+@pytest.mark.parametrize(
+    ("batch", "gpu", "resident"), [(1, "H200", [1, 1]), (8, "H200", [2, 2]), (9, "H200", [0, 0]), (1, "A100", [0, 0])]
+)
+def test_only_a_small_dependent_launch_limits_its_shared_memory(batch, gpu, resident):
+    workload, device = parse_workload(OP, f"batch={batch},heads=32,key_heads=8,keys=1024"), find_device(gpu)
+    config = OP.space(workload, device).nearest_valid({"BLOCK": 64, "SPLITS": 4})
+    assert [launch.resident for launch in OP.plan_for(workload, config, device).launches] == resident

@@ -193,13 +193,13 @@ def test_a_config_that_must_move_stays_on_the_tensor_cores():
         assert OP.default(workload, device)["variant"] == OP.space(workload, device).closest(lent)["variant"] == "warps"
 
 
-def test_the_predictor_chooses_unless_the_rule_takes_teams():
+def test_the_variants_that_the_rule_and_the_dispatcher_choose():
     database, h100 = open_database(OP), find_device("H100")
     for text, by_rule, source, variant in [
         ("q4_k-up-32", "tiles", "tuned", "tiles"),
         ("batch=128,n=4096", "tiles", "predicted", "tiles"),
-        ("q4_k-up-512", "teams", "default", "teams"),  # its shipped schedule never met teams
-        ("batch=400", "teams", "default", "teams"),
+        ("q4_k-up-512", "teams", "predicted", "teams"),  # its shipped schedule never met teams
+        ("batch=400", "teams", "predicted", "teams"),
         ("batch=600,n=524288", "tiles", "predicted", "tiles"),  # too large for teams, and for dense's scratch
         ("dtype=bf16", "direct", "predicted", "warps"),
         ("batch=8,dtype=bf16", "warps", "predicted", "warps"),
