@@ -6,7 +6,6 @@ import random
 from collections.abc import Mapping
 from types import MappingProxyType
 
-from space.device import Device
 from space.errors import InputError
 from space.operator import Collected
 from space.plan import Spec
