@@ -37,6 +37,8 @@ def write(
     }
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"{name}.{where}.json"
+    if gpu and path.exists() and (dates := _kept_dates(json.loads(path.read_text(encoding="utf-8")), results)):
+        header["case_dates"] = dates
     path.write_text(json.dumps(header | {"results": results}) + "\n", encoding="utf-8")
     return path
 
@@ -49,6 +51,13 @@ def read(folder: Path, name: str) -> list[dict[str, Any]]:
 def earlier(folder: Path, name: str, gpu: str | None) -> dict[str, Any]:
     """This GPU's stored results by case, for a run that measures only some cases again."""
     return next((each["results"] for each in read(folder, name) if each["gpu"] == gpu), {})
+
+
+def _kept_dates(before: dict[str, Any], results: Any) -> dict[str, str]:
+    """The day on which each case was measured that this run keeps from `earlier`."""
+    cases = before["results"].items() if isinstance(results, dict) else ()
+    kept = [case for case, found in cases if isinstance(found, dict) and results.get(case) == found]
+    return {case: before.get("case_dates", {}).get(case, before["date"]) for case in kept}
 
 
 def _version(package: str) -> str:

@@ -1,6 +1,7 @@
 """What the README, the manual and examples/ tell a user to run."""
 
 import importlib
+import json
 import re
 import shlex
 import shutil
@@ -9,7 +10,7 @@ import subprocess
 import pytest
 
 from benchmarks import raw
-from benchmarks.figures import kernels, models, tuners
+from benchmarks.figures import kernels, markdown, models, tuners
 from benchmarks.figures.pages import generated
 from tests.support import ON_GPU, ROOT, python, with_kernels
 from tiletune.__main__ import _VERBS
@@ -101,6 +102,19 @@ def test_a_models_speedup_is_over_the_faster_rival(tmp_path):
     facts = {name: {"device_us": us, "first_call_s": us, "error": 0.1} for name, us in times.items()}
     raw.write(tmp_path, "whole", "a command", "NVIDIA Card", {"net": {"tuning": {"seconds": 9}, "contenders": facts}})
     assert "| Card | net | device | 20 | 30 | 40 | 1.50x | 1.250 | 9 | 0.50 | 1.00 |" in models.whole(tmp_path)
+
+
+def test_a_partial_run_does_not_give_its_date_to_the_cases_that_it_keeps(tmp_path):
+    def origin_after(**times):
+        results = raw.earlier(tmp_path, "net", "NVIDIA Card") | {case: {"us": us} for case, us in times.items()}
+        raw.write(tmp_path, "net", "a command", "NVIDIA Card", results)
+        return markdown.with_origin("", raw.read(tmp_path, "net"))
+
+    path = raw.write(tmp_path, "net", "a command", "NVIDIA Card", {"a": {"us": 1}, "b": {"us": 2}})
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"date": "2020-01-01"}))
+    assert "from 2020-01-01 to" in origin_after(a=3)
+    assert "from 2020-01-01 to" in origin_after(a=4)
+    assert "2020" not in origin_after(b=5)
 
 
 def test_untuned_shapes_are_summed_up_by_operator_and_together(tmp_path):

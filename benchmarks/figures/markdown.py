@@ -22,4 +22,6 @@ def with_origin(text: str, documents: Sequence[dict[str, Any]]) -> str:
 def _origin(document: dict[str, Any]) -> str:
     how = f"Measured on the {document['gpu']} with {document['cores']} cores" if document["gpu"] else "Replayed"
     versions = ", ".join(f"{name} {version}" for name, version in document["versions"].items())
-    return f"{how} on {document['date']}, by `{document['command']}` ({versions})."
+    first, last = min([document["date"], *document.get("case_dates", {}).values()]), document["date"]
+    when = f"on {last}" if first == last else f"from {first} to {last}"
+    return f"{how} {when}, by `{document['command']}` ({versions})."
