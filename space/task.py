@@ -126,6 +126,10 @@ class Tunable:
         """For a workload that is left to PyTorch: a config, cut to this very shape, that gains even untuned."""
         return None
 
+    def lead_needed(self, workload: Workload) -> float | None:
+        """PyTorch's predicted time over ours, from which a compiled graph of fixed sizes runs this workload untuned."""
+        return None
+
     def worth_tuning(self, workload: Workload) -> bool:
         """False if a search would seldom beat PyTorch."""
         return not self.left_to_torch(workload)

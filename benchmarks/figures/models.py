@@ -1,6 +1,7 @@
 """Whole models, their products of ragged sizes, and the judge."""
 
 from pathlib import Path
+from statistics import geometric_mean
 from typing import Any
 
 from benchmarks import raw
@@ -50,6 +51,19 @@ def ragged(folder: Path) -> str:
             times = f"{each['time_us']:.1f}", f"{each['cublas_us']:.1f}", f"{each['cublas_us'] / each['time_us']:.2f}x"
             rows.append((short(document["gpu"]), sizes, winner, *times))
     return with_origin(table(("GPU", "m × n × k", "winner", "tiletune µs", "cuBLAS µs", "speedup"), rows), documents)
+
+
+def compiled_products(folder: Path) -> str:
+    documents, rows = raw.read(folder, "compiled_products"), []
+    for document in documents:
+        for step in dict.fromkeys(each["case"][0] for each in document["results"]):
+            cases = [each for each in document["results"] if each["case"][0] == step]
+            speedups = [each["inductor_us"] / each["time_us"] for each in cases]
+            counts = len(cases), sum(bool(each["ran"]) for each in cases), sum(each < 0.95 for each in speedups)
+            figures = geometric_mean(speedups), min(speedups), max(each["error_over_inductor"] for each in cases)
+            rows.append((short(document["gpu"]), f"`{step}`", *map(str, counts), *(f"{each:.2f}" for each in figures)))
+    header = "GPU", "step", "cases", "ran our kernel", "speedup under 0.95", "speedup: geometric mean", "least"
+    return with_origin(table((*header, "largest error over Inductor's"), rows), documents)
 
 
 def judge(folder: Path) -> str:

@@ -34,6 +34,7 @@ def generated(folder: Path = raw.FOLDER) -> dict[Path, str]:
         "whole": partial(models.whole, folder),
         "gguf": partial(quantized.gguf, folder),
         "ragged": partial(models.ragged, folder),
+        "compiled-products": partial(models.compiled_products, folder),
         "whole-headline": partial(models.whole_headline, folder),
         "training": partial(training.steps, folder),
         "trained-weights": partial(training.weights, folder),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import random
 from collections.abc import Iterator, Mapping
@@ -29,6 +30,8 @@ from tiletune.kernels.fused_linear.fitted_space import (
 from tiletune.kernels.fused_linear.layout import ACTIVATIONS, FEW_ROWS, MOST_WEIGHTS, NORMS, FusedCall
 from tiletune.kernels.occupancy import streaming_features
 from tiletune.kernels.real_models import draw_count, draw_transformer
+
+_SHORT_SUM = 1024  # a longer k needs splitting among programs if the tiles are few, which cuBLAS does better
 
 FIELDS: tuple[Field, ...] = (
     Field("m", 1, "the input's rows: the tokens", weight=1.5),
@@ -241,16 +244,25 @@ def _wishes(workload: Workload, device: Device) -> Iterator[dict[str, Value]]:
             tile = {"BLOCK_N": columns // parts, "BLOCK_K": 128, "SPLITS": splits, "num_warps": 4}
             yield from ({**tile, "num_stages": 5, "PREFETCH": prefetch} for prefetch in (16, 64))
     else:
+        if item == 2 and not _fills_gpu(m, n, 128, 128, units):
+            rows, columns = next((each for each in ((128, 64), (64, 64)) if _fills_gpu(m, n, *each, units)), (64, 32))
+            yield {"BLOCK_M": rows, "BLOCK_N": columns // parts, "BLOCK_K": 64, "num_warps": 4, "num_stages": 5}
         tiles = (128, 8, 3, 0), (256, 8, 3, 1), (256, 8, 4, 0), (128, 4, 3, 0), (128, 8, 5, 1)
         for columns, warps, stages, persist in tiles:
             tile = {"BLOCK_M": 128, "BLOCK_N": columns // parts, "BLOCK_K": 128 // item, "num_warps": warps}
             yield {**tile, "num_stages": stages, "PERSIST": persist * (cdiv(m, 128) * cdiv(n, columns) > units)}
 
 
+def _fills_gpu(m: int, n: int, rows: int, columns: int, units: int) -> bool:
+    return cdiv(m, rows) * cdiv(n, columns) >= 0.75 * units
+
+
 def promising(workload: Workload, device: Device) -> Iterator[Config]:
-    if _has_fitted(workload, device):
-        return iter(fitted_guesses(_product(workload), device)[:8])
-    return map(space(workload, device).nearest_valid, _wishes(workload, device))
+    wished, k = map(space(workload, device).nearest_valid, _wishes(workload, device)), workload.size("k")
+    if not _has_fitted(workload, device):
+        return wished
+    is_brief = work(workload).flops < 2**27 and k <= _SHORT_SUM and k % 16 == 0  # `fitted` takes longer to start
+    return itertools.chain(itertools.islice(wished, is_brief), fitted_guesses(_product(workload), device)[:8])
 
 
 def features(workload: Workload, device: Device, config: Config) -> dict[str, float]:
@@ -339,13 +351,20 @@ class FusedLinear(Operator):
         return "f32 products of several rows use no tensor cores, so they run only once tuned" if slow else None
 
     def ahead_by_rule(self, workload: Workload, device: Device) -> Config | None:
-        """Where `fitted` fills the GPU it multiplies about as fast as cuBLAS, so whatever it folds in is gained."""
-        total, shape = work(workload), workload.shape
-        folds = shape["activation"] != "none" or shape["scale"] or workload.size("weights") > 1
-        if not (folds and _has_fitted(workload, device)) or (total.flops < 2**32 and total.bytes < 2**24):
+        """Where our kernel multiplies about as fast as cuBLAS, whatever it folds in is gained."""
+        (m, _, k, item), total, shape = sizes(workload), work(workload), workload.shape
+        joins = workload.size("weights") > 1
+        folds = joins or shape["activation"] != "none" or shape["scale"]
+        if not (folds and m > FEW_ROWS and item == 2 and device.capability // 10 == 9):
             return None
         config = self.default(workload, device)
-        return config if features(workload, device, config)["useful_share"] >= 0.7 else None
+        is_fitted = config["variant"] == "fitted"
+        if not (is_fitted or k % 16 == 0):  # its loads are narrow
+            return config if k <= _SHORT_SUM // 2 else None
+        is_large = is_fitted and (total.flops >= 2**32 or total.bytes >= 2**24)
+        fills_gpu = is_large and features(workload, device, config)["useful_share"] >= 0.7
+        # One weight saves only a pass over the result, which counts for less the longer the sum is.
+        return config if joins or k <= _SHORT_SUM * (4 if fills_gpu else 1) else None
 
     def worth_tuning(self, workload: Workload) -> bool:
         return workload.shape["dtype"] != "f32" or not self.left_to_torch(workload)

@@ -372,6 +372,13 @@ class Matmul(Operator):
         slow = workload.shape["dtype"] == "f32" and not workload.shape["tf32"] and work(workload).flops >= 2**28
         return "without TF32, PyTorch's f32 products were over twice as fast where they were measured" if slow else None
 
+    def lead_needed(self, workload: Workload) -> float | None:
+        """A predictor learns from calls that overlap each other. Between other kernels, less of a lead is left.
+
+        With a size under 8, a product is nearly elementwise, and Inductor may fuse it.
+        """
+        return 1.5 if workload.shape["dtype"] != "f32" and min(map(workload.size, "mnk")) >= 8 else None
+
     def planner(self, config: Config) -> str:
         return "plan" if config.get("variant") == "teams" else "plan_tiles"
 

@@ -15,10 +15,11 @@ from torch._functorch import config as autograd_config
 from torch._guards import detect_fake_mode
 from torch._inductor import compile_fx, config, ir, lowering
 from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen
+from torch._inductor.fx_passes import pad_mm
 from torch._inductor.pattern_matcher import fwd_only, stable_topological_sort
 from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
-from torch.fx.experimental.symbolic_shapes import free_symbols, guard_float
+from torch.fx.experimental.symbolic_shapes import free_symbols, guard_float, statically_known_true
 
 # Changes a graph of ATen operations in place, told whether it is for inference. Gives Inductor's settings that suit it.
 Rewrite = Callable[[fx.GraphModule, bool], Mapping[str, Any]]
@@ -64,9 +65,22 @@ def compile_with(
             return compile_fx.compile_fx_inner(traced, inputs, **kwargs)
 
     # That cache's key is the graph before the rewrite. Inductor's own has the graph after it, and stays on.
-    with autograd_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
+    with (
+        autograd_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False),
+        mock.patch.object(pad_mm, "should_pad", partial(_should_pad, pad_mm.should_pad)),
+    ):
         settings |= {"coordinate_descent_tuning": False}
         return compile_fx.compile_fx(graph, inputs, compile_traced, settings)  # type: ignore[return-value]
+
+
+def _should_pad(ask: Callable[..., bool], match: Any, left: Any, right: Any, *more: Any, **named: Any) -> bool:
+    """Inductor pads a product's odd sizes if one timing favours that, and no rewrite sees through the padding.
+
+    More rows align nothing in an input that lies row by row, so there only noise can favour them.
+    """
+    is_aligned = not any(pad_mm.get_padded_length(size, pad_mm.get_alignment_size(right)) for size in right.shape[-2:])
+    lies_by_rows = statically_known_true(left.stride(-1) == 1)
+    return not (is_aligned and lies_by_rows) and ask(match, left, right, *more, **named)
 
 
 def _write_call(kind: type, name: str, node: ir.FallbackKernel, write: Callable[[str], None]) -> None:

@@ -5,6 +5,7 @@ It serves operators and users' kernels alike. It needs neither torch nor a GPU, 
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -111,15 +112,11 @@ class Resolver(Reasons):
         return self.decision(None, "torch", "no config runs on this GPU.").noting("skipped", *self.skipped)
 
     def leading(self, obstacle: Obstacle, over_inductor: bool = False) -> Decision:
-        """A close shape's schedule or the operator's own config, if it should clearly beat PyTorch. Else PyTorch."""
+        """A close shape's schedule, or with fixed sizes a guess, if it should clearly beat PyTorch. Else PyTorch."""
         found = leads(self.database, self.shape, self.device, over_inductor)
-        if decision := self._first_that_runs((self.lead_decision(each) for each in found if each.is_clear), obstacle):
+        borrowed = (self.lead_decision(each) for each in found if each.is_clear)
+        if decision := self._first_that_runs(itertools.chain(borrowed, self._leading_guesses()), obstacle):
             return decision
-        if self._static and (config := self.op.ahead_by_rule(self._workload, self.device)) and not obstacle(config):
-            decision = self.decision(
-                config, "default", "its sizes are fixed, and by the operator's rule it gains here."
-            )
-            return decision.noting("to tune", self.op.how_to_tune(self.shape))
         decision = self.decision(None, "torch", f"{self.unless_tuned}.").noting("skipped", *self.skipped)
         if found and not found[0].is_clear:
             label = self.op.label(found[0].schedule.shape)
@@ -200,6 +197,20 @@ class Resolver(Reasons):
         for config in self.op.defaults(self._workload, self.device):
             decision = self.decision(config, "default", f"no stored schedule applies, so {self.op.rule} chose.")
             yield decision.noting("to tune", self.op.how_to_tune(self.shape))
+
+    def _leading_guesses(self) -> Iterator[Decision]:
+        if not self._static:
+            return
+        if config := self.op.ahead_by_rule(self._workload, self.device):
+            why = "its sizes are fixed, and by the operator's rule it gains here."
+            yield self.decision(config, "default", why).noting("to tune", self.op.how_to_tune(self.shape))
+        needed = self.op.lead_needed(self._workload)
+        if not (needed and (predictor := self.predictor) and predictor.device.arch == self.device.arch):
+            return
+        prediction = predictor.predict(self.shape | self.evident, self.device)
+        for each in self.predicted_decisions(predictor, prediction) if prediction else ():
+            if each.time_us and each.rival and (lead := each.rival.time_us / each.time_us) >= needed:
+                yield each.noting("lead", f"It is predicted to be {lead:.2f} times as fast, and needs {needed:.2f}.")
 
     def _unless_torch_is_faster(self, decision: Decision) -> Decision:
         if not (race := self._race(decision)):

@@ -16,6 +16,7 @@ from tiletune.backend.nodes import (
     CONVERT,
     MUL,
     ancestors,
+    consumers,
     example,
     in_type,
     is_call,
@@ -67,6 +68,8 @@ def _rewrite(rewriter: Rewriter, node: Any) -> None:
     result = in_type(steps.result, dtype)
     if result is None or steps.result is node or not same(example(result).shape, example(node).shape):
         return
+    if all(torch.Tag.pointwise in getattr(after.target, "tags", ()) for after in consumers(result, dtype)):
+        return  # Inductor needs a pass for those steps anyway, and does these in it for free
 
     scale, bias = steps.scale, steps.bias
     if scale or (bias and example(bias).dtype != dtype):  # these two come together, and may then be in f32

@@ -13,8 +13,6 @@ import tiletune
 from search.measure.plan_timer import compare
 from space.device import find_device
 from space.plan import Spec, as_tuple
-from space.select.database import open_database
-from space.select.resolver import Resolver
 from space.task import parse_workload
 from tests.support import DEVICE, ROOT, WHERE, launcher, python
 from tiletune.kernels.fused_linear import fitted, kernel
@@ -126,19 +124,3 @@ def test_fitted_is_right_in_every_launch(shape):
         launch = launcher(OPERATOR, call, config)
         compare(first := launch(call), *OPERATOR.reference(call))
         assert all(all(map(torch.equal, as_tuple(first), as_tuple(launch(call)))) for _ in range(100)), config
-
-
-@pytest.mark.parametrize(
-    ("shape", "gpu", "static", "ours"),
-    [
-        ("bert-up,m=5000", "H100", True, True),
-        ("bert-up,m=5000", "H100", False, False),  # each new length would compile
-        ("bert-up,m=5000", "A100", True, False),
-        ("bert-up,m=100", "H100", True, False),
-        ("m=40,n=256,k=65536,activation=relu", "H100", True, False),  # its tiles leave most of the GPU idle
-    ],
-)
-def test_many_rows_run_untuned_only_where_the_rule_is_sure(shape, gpu, static, ours):
-    shape = parse_workload(OPERATOR, shape).shape
-    resolver = Resolver(open_database(OPERATOR), shape, find_device(gpu), eager=False, static=static)
-    assert bool(resolver.resolve(lambda _: None).config) == ours

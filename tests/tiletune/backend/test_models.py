@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import tiletune
 from benchmarks.whole.architectures import decode
 from space import launcher
-from tests.support import ON_GPU, WHERE, with_kernels
+from tests.support import DEVICE, ON_GPU, WHERE, with_kernels
 from tests.tiletune.backend.support import Compiled
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -67,13 +67,13 @@ def test_a_decoding_step(family, batch, folded):
     assert model.counts["mm"] <= (family != "gpt2")  # some versions compute the rotation's angles by a product
 
 
-def test_a_prompt_loses_its_fixed_mask_and_keeps_pytorchs_products():
+def test_a_prompt_loses_its_fixed_mask_and_is_joined_only_on_sm_90():
     eager, tokens = small("llama"), torch.randint(1000, (1, 40))
     eager.to(torch.float16 if ON_GPU else torch.float32)  # a GPU has no fused attention for grouped heads in f32
     model = Compiled(eager)
     close = {"atol": 0.05, "rtol": 0.05} if ON_GPU else CLOSE
     assert_close(model(tokens, use_cache=False).logits, eager(tokens, use_cache=False).logits, **close)
-    assert not model.folded and not model.counts["where"]
+    assert bool(model.folded) == (DEVICE.capability == 90) and not model.counts["where"]
     assert any("without the repeated heads and a fixed mask" in each.reason for each in tiletune.decisions())
 
 

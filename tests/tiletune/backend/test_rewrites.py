@@ -234,17 +234,18 @@ def test_a_convolution_of_one_pixel_takes_its_batch_norm_and_residual():
     factors, wide = randn(8, 1, 1).half(), randn(8, 16, 3, 3).half() / 12
 
     def model(inputs, skip):
-        a, b, c, d, e, f, g, h = inputs
+        a, b, c, d, e, f, g, h, i = inputs
         taken = F.relu(norm(F.conv2d(a, weight)) + skip), F.silu(norm(F.conv2d(b, weight, norm.bias)))
-        taken += F.conv2d(c, weight) * factors, (F.conv2d(d, weight) - factors).relu().contiguous() * 2
+        taken += F.conv2d(c, weight) * factors, (F.conv2d(d, weight) - factors).relu().contiguous()
         shared = F.conv2d(g, weight)
         left = factors - F.conv2d(e, weight), norm(F.conv2d(f, weight, stride=2)), shared * shared.mean((0, 2, 3), True)
+        left += (F.hardswish(norm(F.conv2d(i, weight))), F.relu6(norm(F.conv2d(i, weight * 2))))
         return *taken, *left, F.adaptive_avg_pool2d(norm(F.conv2d(h, wide)), 1)
 
     with tiletune.override("fused_linear", {"variant": "tiles"}):
-        compiled = checked(model, [images(16) for _ in range(8)], images(8), tolerance=2e-2)
+        compiled = checked(model, [images(16) for _ in range(9)], images(8), tolerance=2e-2)
     assert compiled.folded == ["1 bias relu residual", "1 bias silu", "1 bias", "1 bias relu"]
-    assert compiled.counts["convolution"] == 4
+    assert compiled.counts["convolution"] == 6
 
 
 def test_a_transposed_residual_keeps_the_layout_of_what_follows():
