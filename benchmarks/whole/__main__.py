@@ -1,6 +1,6 @@
 """Whole models under backend="tiletune", untuned and tuned, beside torch.compile's default and max-autotune.
 
-python -m benchmarks.whole [MODEL ...] [--tune 60] [--together 1]
+python -m benchmarks.whole [MODEL ...] [--tune 60] [--together 1] [--quick]
 """
 
 import contextlib
@@ -77,7 +77,8 @@ def run(model: str, options: Any, folder: Path, results: dict[str, Any], others:
     The models search once all have compiled, and are timed once all have searched, since busy cores would show.
     """
     threads = max(4, len(os.sched_getaffinity(0)) // options.together)
-    contenders = {name: start(model, name, folder, threads) for name in COMPILING if options.tune or name != "tuned"}
+    left_out = {"tuned": not options.tune, "max-autotune": options.quick}
+    contenders = {name: start(model, name, folder, threads) for name in COMPILING if not left_out.get(name)}
     try:
         compiles = {name: each.compile() for name, each in contenders.items()}
         for each in contenders.values():
@@ -92,7 +93,8 @@ def run(model: str, options: Any, folder: Path, results: dict[str, Any], others:
                 facts[name]["first_call_s"] = seconds
             results[model] = {"tuning": tuning, "together": options.together, "contenders": facts}
             print(f"{model}, tuned: {tuning}", *(f"  {name}: {each}" for name, each in facts.items()), sep="\n")
-            raw.write(options.out, "whole", "python -m benchmarks.whole", options.gpu, results, _PACKAGES)
+            command = "python -m benchmarks.whole" + " --quick" * options.quick
+            raw.write(options.out, _file_name(options), command, options.gpu, results, _PACKAGES)
             for name, each in contenders.items() if options.profile else ():
                 print(f"{model}, {name}:", *each.kernels().result(), *each.decisions().result(), sep="\n", flush=True)
         return True
@@ -103,6 +105,11 @@ def run(model: str, options: Any, folder: Path, results: dict[str, Any], others:
     finally:
         for each in contenders.values():
             each.pool.shutdown()
+
+
+def _file_name(options: Any) -> str:
+    """A quick run does not replace a full one."""
+    return "whole_quick" if options.quick else "whole"
 
 
 def _wait_for(others: threading.Barrier) -> None:
@@ -118,12 +125,13 @@ def main() -> None:
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"by default all: {', '.join(CASES)}")
     parser.add_argument("--tune", type=int, default=60, metavar="SECONDS", help="at most, for each model (default: 60)")
     parser.add_argument("--together", type=int, default=1, metavar="N", help="models at once. They are timed alone")
+    parser.add_argument("--quick", action="store_true", help="leave out max-autotune, which compiles for minutes")
     parser.add_argument("--profile", action="store_true", help="also print each step's kernels, and our decisions")
     options = parser.parse_args()
     if unknown := set(options.models) - CASES.keys():
         parser.error(f"there is no model {unknown.pop()}")
     names, options.gpu = options.models or list(CASES), torch.cuda.get_device_name()
-    results = raw.earlier(options.out, "whole", options.gpu) if options.models else {}
+    results = raw.earlier(options.out, _file_name(options), options.gpu) if options.models else {}
     succeeded: list[bool] = []
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
