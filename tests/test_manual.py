@@ -100,8 +100,13 @@ def test_a_models_speedup_is_over_the_faster_rival(tmp_path):
     assert not models.whole(tmp_path)
     times = {"eager": None, "default": 30.0, "max-autotune": 40.0, "tiletune": 20.0, "tuned": 16.0}
     facts = {name: {"device_us": us, "first_call_s": us, "error": 0.1} for name, us in times.items()}
-    raw.write(tmp_path, "whole", "a command", "NVIDIA Card", {"net": {"tuning": {"seconds": 9}, "contenders": facts}})
-    assert "| Card | net | device | 20 | 30 | 40 | 1.50x | 1.250 | 9 | 0.50 | 1.00 |" in models.whole(tmp_path)
+    for file, left_out in {"whole_quick": "max-autotune", "whole": "tuned"}.items():
+        assert "1.50x" not in models.whole(tmp_path)
+        timed = {name: each for name, each in facts.items() if name != left_out}
+        result = {"tuning": {"seconds": 9, "tasks": 2, "trials": 40}, "contenders": timed}
+        raw.write(tmp_path, file, "a command", "NVIDIA Card", {"net": result})
+    assert "| Card | net | device | 20 | 30 | 40 | 1.50x | 0.50 | 1.00 |" in models.whole(tmp_path)
+    assert "| Card | net | 1.250 | 2 | 40 | 9 |" in models.whole_tuned(tmp_path)
 
 
 def test_a_partial_run_does_not_give_its_date_to_the_cases_that_it_keeps(tmp_path):

@@ -7,39 +7,60 @@ from typing import Any
 from benchmarks import raw
 from benchmarks.figures.markdown import short, table, with_origin
 
-_RIVALS = "default", "max-autotune"
-
 
 def whole(folder: Path) -> str:
-    documents = raw.read(folder, "whole")
-    rows = [(short(each["gpu"]), *_model_row(*model)) for each in documents for model in _in_order(each)]
+    documents = _whole_documents(folder)
+    rows = [(gpu, *_model_row(model, result)) for (gpu, model), result in _by_model(documents).items()]
     header = "GPU", "model", "clock", "tiletune µs", "default", "max-autotune", "speedup"
-    costs = "untuned over tuned", "tuning, s", "first call over max-autotune's", "error over eager's"
-    return with_origin(table((*header, *costs), rows), documents)
+    return with_origin(table((*header, "first call over max-autotune's", "error over eager's"), rows), documents)
 
 
 def whole_headline(folder: Path) -> str:
     """Every model that the H200 has timed."""
-    documents = [each for each in raw.read(folder, "whole") if short(each["gpu"]) == "H200"]
-    rows = [_model_row(*model) for each in documents for model in _in_order(each)]
+    found = _by_model(_whole_documents(folder)).items()
+    rows = [_model_row(model, result) for (gpu, model), result in found if gpu == "H200"]
     header = "µs per step on an H200", "tiletune", "torch.compile", "with max-autotune", "speedup"
     return table(header, [(row[0], *row[2:6]) for row in rows]) if rows else ""
 
 
-def _in_order(document: dict[str, Any]) -> list[tuple[str, Any]]:
-    return sorted(document["results"].items())
+def whole_tuned(folder: Path) -> str:
+    rows = []
+    for (gpu, model), result in _by_model(_whole_documents(folder), needs="tuned").items():
+        facts, tuning = result["contenders"], result["tuning"]
+        untuned, tuned = (facts[name][f"{_clock(facts)}_us"] for name in ("tiletune", "tuned"))
+        rows.append((gpu, model, f"{untuned / tuned:.3f}", tuning["tasks"], tuning["trials"], tuning["seconds"]))
+    return table(("GPU", "model", "untuned over tuned", "calls tuned", "trials", "seconds"), rows) if rows else ""
+
+
+def _whole_documents(folder: Path) -> list[dict[str, Any]]:
+    return [*raw.read(folder, "whole_quick"), *raw.read(folder, "whole")]
+
+
+def _by_model(documents: list[dict[str, Any]], needs: str = "tiletune") -> dict[tuple[str, str], Any]:
+    """The last result of each GPU and model that has this contender."""
+    found = {
+        (short(document["gpu"]), model): result
+        for document in documents
+        for model, result in document["results"].items()
+        if needs in result["contenders"]
+    }
+    return dict(sorted(found.items()))
+
+
+def _clock(facts: dict[str, Any]) -> str:
+    return "device" if facts["tiletune"]["device_us"] else "wall"
 
 
 def _model_row(model: str, result: dict[str, Any]) -> tuple[str, ...]:
     facts = result["contenders"]
-    ours, clock = facts["tiletune"], "device" if facts["tiletune"]["device_us"] else "wall"
-    own, *others = (facts[name][f"{clock}_us"] for name in ("tiletune", *_RIVALS))
-    first_call = f"{ours['first_call_s'] / facts['max-autotune']['first_call_s']:.2f}" if "first_call_s" in ours else ""
+    ours, clock = facts["tiletune"], _clock(facts)
+    own, default = (facts[name][f"{clock}_us"] for name in ("tiletune", "default"))
     error = "" if "error" not in ours else f"{ours['error'] / facts['eager']['error']:.2f}"
-    times = (f"{time_us:,.0f}" for time_us in (own, *others))
-    tuned = facts.get("tuned")
-    tuning = (f"{own / tuned[f'{clock}_us']:.3f}", f"{result['tuning']['seconds']}") if tuned else ("", "")
-    return model, clock, *times, f"{min(others) / own:.2f}x", *tuning, first_call, error
+    if not (rival := facts.get("max-autotune")):
+        return model, clock, f"{own:,.0f}", f"{default:,.0f}", "not timed", "", "", error
+    times = own, default, rival[f"{clock}_us"]
+    first_call = f"{ours['first_call_s'] / rival['first_call_s']:.2f}" if "first_call_s" in ours else ""
+    return model, clock, *(f"{each:,.0f}" for each in times), f"{min(times[1:]) / own:.2f}x", first_call, error
 
 
 def ragged(folder: Path) -> str:

@@ -35,6 +35,7 @@ def generated(folder: Path = raw.FOLDER) -> dict[Path, str]:
         "gguf": partial(quantized.gguf, folder),
         "ragged": partial(models.ragged, folder),
         "compiled-products": partial(models.compiled_products, folder),
+        "whole-tuned": partial(models.whole_tuned, folder),
         "whole-headline": partial(models.whole_headline, folder),
         "training": partial(training.steps, folder),
         "trained-weights": partial(training.weights, folder),
