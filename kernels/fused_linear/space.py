@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import random
 from collections.abc import Iterator, Mapping
@@ -258,11 +257,13 @@ def _fills_gpu(m: int, n: int, rows: int, columns: int, units: int) -> bool:
 
 
 def promising(workload: Workload, device: Device) -> Iterator[Config]:
-    wished, k = map(space(workload, device).nearest_valid, _wishes(workload, device)), workload.size("k")
     if not _has_fitted(workload, device):
-        return wished
-    is_brief = work(workload).flops < 2**27 and k <= _SHORT_SUM and k % 16 == 0  # `fitted` takes longer to start
-    return itertools.chain(itertools.islice(wished, is_brief), fitted_guesses(_product(workload), device)[:8])
+        yield from map(space(workload, device).nearest_valid, _wishes(workload, device))
+        return
+    k = workload.size("k")
+    if work(workload).flops < 2**27 and k <= _SHORT_SUM and k % 16 == 0:  # `fitted` takes longer to start
+        yield space(workload, device).nearest_valid(next(_wishes(workload, device)))
+    yield from fitted_guesses(_product(workload), device)[:8]
 
 
 def features(workload: Workload, device: Device, config: Config) -> dict[str, float]:

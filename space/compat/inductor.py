@@ -74,7 +74,7 @@ def compile_with(
 
 
 def _should_pad(ask: Callable[..., bool], match: Any, left: Any, right: Any, *more: Any, **named: Any) -> bool:
-    """Inductor pads a product's odd sizes if one timing favours that, and no rewrite sees through the padding.
+    """Inductor pads a product's odd sizes if one timing favours that, and a padded result hides the steps after it.
 
     More rows align nothing in an input that lies row by row, so there only noise can favour them.
     """

@@ -35,6 +35,9 @@ def decide(name, shape, gpu="H200", static=True, obstacle=lambda _: None):
         ({"m": 4096, "n": 3072, "k": 8192, **RELU}, None),
         ({"m": 100, "n": 256, "k": 256, **RELU}, "tiles"),
         ({"m": 100, "n": 256, "k": 4096, **RELU}, None),  # few tiles, and a long sum
+        ({"m": 40, "n": 256, "k": 65536, "activation": "relu"}, None),
+        ({"m": 5000, "n": 3072, "k": 768, "activation": "gelu", "bias": True}, "fitted"),
+        ({"m": 100, "n": 3072, "k": 768, "activation": "gelu", "bias": True}, "fitted"),
         ({"m": 100, "n": 256, "k": 4096, **GATED}, "fitted"),
         ({"m": 2048, "n": 512, "k": 77, **RELU}, "tiles"),
         ({"m": 2048, "n": 512, "k": 777, **GATED}, None),
@@ -43,8 +46,9 @@ def decide(name, shape, gpu="H200", static=True, obstacle=lambda _: None):
     ],
 )
 def test_the_rule_of_the_fused_products(shape, variant):
-    assert (decide("fused_linear", shape).config or {}).get("variant") == variant
-    assert decide("fused_linear", shape, static=False).config is None  # each new length would compile
+    for gpu in ("H100", "H200"):
+        assert (decide("fused_linear", shape, gpu).config or {}).get("variant") == variant
+        assert decide("fused_linear", shape, gpu, static=False).config is None  # each new length would compile
     assert decide("fused_linear", shape, gpu="A100").config is None
 
 
